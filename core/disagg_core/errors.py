@@ -1,0 +1,92 @@
+"""Why a request can fail, and why a worker can."""
+
+from enum import StrEnum
+
+
+class Code(StrEnum):
+    """The `code` of an error that a client sees."""
+
+    INVALID_REQUEST = "invalid_request"
+    CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
+    MODEL_NOT_FOUND = "model_not_found"
+    REQUEST_NOT_FOUND = "request_not_found"
+    CLIENT_TOO_SLOW = "client_too_slow"
+    REQUEST_TOO_LARGE = "request_too_large"
+    OVERLOADED = "overloaded"
+    INTERNAL_ERROR = "internal_error"
+    CTX_FAILED = "ctx_failed"
+    GEN_FAILED = "gen_failed"
+    TRANSFER_FAILED = "transfer_failed"
+    NO_WORKERS = "no_workers"
+    WORKER_STALLED = "worker_stalled"
+
+    @property
+    def http_status(self) -> int:
+        return _HTTP_STATUS[self]
+
+    @property
+    def retryable(self) -> bool:
+        """Whether another attempt could end differently."""
+        return self.http_status == 502 or self is Code.WORKER_STALLED
+
+
+_HTTP_STATUS = {
+    Code.INVALID_REQUEST: 400,
+    Code.CONTEXT_LENGTH_EXCEEDED: 400,
+    Code.MODEL_NOT_FOUND: 404,
+    Code.REQUEST_NOT_FOUND: 404,
+    Code.CLIENT_TOO_SLOW: 408,
+    Code.REQUEST_TOO_LARGE: 413,
+    Code.OVERLOADED: 429,
+    Code.INTERNAL_ERROR: 500,
+    Code.CTX_FAILED: 502,
+    Code.GEN_FAILED: 502,
+    Code.TRANSFER_FAILED: 502,
+    Code.NO_WORKERS: 503,
+    Code.WORKER_STALLED: 503,
+}
+
+ROLE_FAILED = {"ctx": Code.CTX_FAILED, "gen": Code.GEN_FAILED}
+
+
+class RequestError(Exception):
+    """Ends one request."""
+
+    def __init__(self, code: Code, message: str, param: str | None = None, *, final: bool = False) -> None:
+        super().__init__(message)
+        self.code = code
+        self.message = message
+        self.param = param
+        self.final = final
+        """Whether a client's retry would do harm, or hide the cause."""
+
+
+class Reason(StrEnum):
+    """The `reason` of a fault, and of the condition that reports it."""
+
+    INVALID_SPEC = "InvalidSpec"
+    INVALID_MODEL = "InvalidModel"
+    INSUFFICIENT_KV_CACHE = "InsufficientKVCache"
+    MODEL_ACCESS_DENIED = "ModelAccessDenied"
+    HUB_UNREACHABLE = "HubUnreachable"
+    UNSCHEDULABLE = "Unschedulable"
+    IMAGE_PULL_FAILED = "ImagePullFailed"
+    POD_NOT_STARTED = "PodNotStarted"
+    CRASHED = "Crashed"
+    OUT_OF_MEMORY = "OutOfMemory"
+    WORKER_STALLED = "WorkerStalled"
+    RESTART_BUDGET_SPENT = "RestartBudgetSpent"
+
+    @property
+    def incurable(self) -> bool:
+        """Whether only a change of the spec can help."""
+        return self in (Reason.INVALID_SPEC, Reason.INVALID_MODEL, Reason.INSUFFICIENT_KV_CACHE)
+
+
+class WorkerError(Exception):
+    """Keeps a worker from serving."""
+
+    def __init__(self, reason: Reason, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+        self.message = message

@@ -1,0 +1,48 @@
+"""How our processes start one another, log, and never outlive their parent."""
+
+import contextlib
+import ctypes
+import logging
+import os
+import resource
+import signal
+import sys
+import threading
+import time
+
+_PARENT = "DISAGG_PARENT_PID"
+_PR_SET_PDEATHSIG = 1
+
+
+def module_command(module: str) -> list[str]:
+    # -P keeps the user's working directory off the import path.
+    return [sys.executable, "-P", "-m", module]
+
+
+def child_environment(extra: dict[str, str]) -> dict[str, str]:
+    return os.environ | extra | {_PARENT: str(os.getpid())}
+
+
+def begin(name: str) -> None:
+    """What each of our processes does first."""
+    label = name.replace("%", "%%")
+    logging.basicConfig(format=f"%(asctime)s {label} %(levelname)s %(message)s", level=logging.WARNING)
+    for package in ("disagg_operator", "disagg_router", "disagg_worker", "__main__"):
+        logging.getLogger(package).setLevel(os.environ.get("DISAGG_LOG_LEVEL", "INFO").upper())
+    with contextlib.suppress(ValueError, OSError):  # a request takes three sockets, and shells allow 1,024
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 2**16), hard))
+    if parent := os.environ.get(_PARENT):
+        if sys.platform == "linux":  # this also ends a process that is stopped or stuck
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        threading.Thread(target=_exit_with, args=(int(parent),), name="parent", daemon=True).start()
+
+
+def _exit_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
+
+
+def describe_exit(code: int) -> str:
+    return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"

@@ -1,0 +1,98 @@
+"""What a worker or a router process is told: its part of the spec, and where it runs.
+
+A change to these replaces the pod, so each holds only what its process uses.
+"""
+
+import os
+import socket
+from typing import Any, Self
+
+from pydantic import Field
+
+from disagg_core.spec import Device, KVCache, Model, Role, Spec
+from disagg_core.worker_status import Record
+
+VARIABLE = "DISAGG_SETTINGS"
+ROUTER_PORT = 8000
+WORKER_PORT = 8100
+
+
+class Settings(Record):
+    name: str = Field(default_factory=socket.gethostname)
+    host: str = "127.0.0.1"
+    port: int
+    peer_timeout: float
+    stall_timeout: float
+    drain_seconds: float
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        return cls.model_validate_json(os.environ[VARIABLE])
+
+    def to_environment(self) -> dict[str, str]:
+        # Kubernetes expands $(NAME) in a variable's value, and JSON can spell the sign another way.
+        return {VARIABLE: self.model_dump_json(exclude_unset=True).replace("$", r"\u0024")}
+
+
+class WorkerSettings(Settings):
+    role: Role
+    model: Model
+    device: Device | None
+    block_size: int
+    max_batch_size: int
+    max_batch_tokens: int | None
+    kv_cache: KVCache
+    transfers: bool = True
+    """Whether KV can move at all. Without it, NIXL is never loaded."""
+    local_index: int = 0
+    local_workers: int = 1
+    """How many workers share this machine's memory, cores and GPUs."""
+    last_words: str | None = None
+    """A file that outlives the process, for its fault."""
+
+
+class RouterSettings(Settings):
+    served_name: str
+    worker_urls: list[str] = Field(default_factory=list)
+    worker_service: str | None = None
+    """A DNS name with an address for each worker."""
+    disaggregated: bool
+    max_retries: int
+    local_prefill_fallback: bool
+    max_queued_requests: int
+    queue_timeout: float
+
+
+def worker_settings(spec: Spec, role: Role, **placement: Any) -> WorkerSettings:
+    workers = spec.workers(role)
+    return WorkerSettings(
+        role=role,
+        model=spec.model.model_copy(update={"served_name": None}),
+        block_size=spec.block_size,
+        max_batch_size=workers.max_batch_size,
+        max_batch_tokens=workers.max_batch_tokens,
+        kv_cache=workers.kv_cache,
+        **_deadlines(spec),
+        **{"device": spec.device} | placement,
+    )
+
+
+def router_settings(spec: Spec, **placement: Any) -> RouterSettings:
+    return RouterSettings(
+        served_name=spec.model.served_name or spec.model.name,
+        disaggregated=spec.initial_replicas("ctx") > 0,
+        max_retries=spec.router.max_retries,
+        local_prefill_fallback=spec.router.local_prefill_fallback,
+        max_queued_requests=spec.router.max_queued_requests,
+        queue_timeout=spec.router.queue_timeout_seconds,
+        **_deadlines(spec),
+        **placement,
+    )
+
+
+def _deadlines(spec: Spec) -> dict[str, Any]:
+    return {
+        "peer_timeout": spec.recovery.peer_timeout_seconds,
+        "stall_timeout": spec.recovery.stall_timeout_seconds,
+        "drain_seconds": spec.recovery.drain_seconds,
+    }

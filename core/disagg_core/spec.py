@@ -1,0 +1,184 @@
+"""The manifest. The CRD and the field reference are generated from these classes."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic.alias_generators import to_camel
+
+GROUP = "disagg.dev"
+VERSION = "v1alpha1"
+KIND = "DisaggDeployment"
+PLURAL = "disaggdeployments"
+
+# The longest child name, NAME-workers, must fit a Service's 63 characters.
+NAME_PATTERN = "^[a-z]([-a-z0-9]{0,53}[a-z0-9])?$"
+NAME_RULE = (
+    "the name becomes a Service's, so it must start with a letter, end with a letter or digit, "
+    "and have at most 55 lower-case letters, digits and hyphens"
+)
+
+Role = Literal["ctx", "gen"]
+Component = Literal["ctx", "gen", "router"]
+Device = Literal["cuda", "cpu"]
+Text = Annotated[str, Field(min_length=1, max_length=1024)]
+Count = Annotated[int, Field(ge=0, le=2**31 - 1)]
+Size = Annotated[int, Field(ge=1, le=2**31 - 1)]
+Seconds = Annotated[float, Field(ge=0, le=10**7)]
+Timeout = Annotated[float, Field(ge=1, le=10**7)]
+
+
+class Section(BaseModel):
+    """A part of the manifest, read as strictly as the API server reads it."""
+
+    model_config = ConfigDict(
+        alias_generator=to_camel,
+        serialize_by_alias=True,
+        extra="forbid",
+        strict=True,
+        frozen=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_unset(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        known = {field.alias for field in cls.model_fields.values()}
+        return {key: value for key, value in data.items() if value is not None or key not in known}
+
+
+class SecretRef(Section):
+    name: Text
+    """A Secret in the deployment's namespace."""
+    key: Text
+    """The key within that Secret."""
+
+
+class Model(Section):
+    name: Text
+    """A Hugging Face hub id, or a directory of safetensors."""
+    revision: Text = "main"
+    """The hub branch, tag or commit."""
+    served_name: Text | None = None
+    """What clients call the model. Unset: its name."""
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    """The type of weights and KV. auto is 16 bits on a GPU, and on a CPU with bfloat16 instructions."""
+    max_length: Size | None = None
+    """The most tokens of prompt and output together. Unset: the model's."""
+    random_weights: bool = False
+    """Serve seeded noise in the model's shape, from its config alone, for benchmarks."""
+    token_secret_ref: SecretRef | None = None
+    """The hub token, for a gated or private model."""
+    claim_name: Text | None = None
+    """A PersistentVolumeClaim, mounted at /models, that holds the weights or a hub cache."""
+
+
+class KVCache(Section):
+    max_tokens: Size | None = None
+    """The pool's size, rounded down to whole blocks. Unset: by free memory."""
+    prefix_caching: bool = True
+    """Keep finished blocks for later prompts that start the same way."""
+
+
+class Pods(Section):
+    replicas: Count | None = None
+    """How many pods. Unset: starts at 1, and an autoscaler may own it."""
+    resources: dict[str, Any] = Field(default_factory=dict)
+    """The container's requests and limits."""
+    pod_template: dict[str, Any] = Field(default_factory=dict)
+    """Merged into the pod template as kubectl would. The container is named worker or router."""
+
+
+class Workers(Pods):
+    max_batch_size: Annotated[int, Field(ge=1, le=4096)] = 256
+    """The most requests that a worker holds blocks for."""
+    max_batch_tokens: Size | None = None
+    """The most tokens in a step. Unset: 8192 on a GPU, 512 on a CPU."""
+    kv_cache: KVCache = KVCache()
+    """The pool of KV blocks."""
+
+
+class Router(Pods):
+    max_retries: Count = 2
+    """How many further attempts a request gets in a row without a new token."""
+    local_prefill_fallback: bool = True
+    """Let GEN prefill for itself when no CTX matches it."""
+    max_queued_requests: Count = 1024
+    """How many choices may wait for a place on a GEN. More get a 429."""
+    queue_timeout_seconds: Seconds = 60
+    """How long a request waits for a place on a GEN, or for a dead GEN's replacement."""
+
+
+class Recovery(Section):
+    peer_timeout_seconds: Timeout = 5
+    """The silence after which a router or a worker is taken for lost."""
+    stall_timeout_seconds: Timeout = 30
+    """How long an engine may go without finishing a step, or a front without answering its probe."""
+    drain_seconds: Seconds = 60
+    """How long running requests may go on after SIGTERM."""
+    max_restarts: Count = 3
+    """How many crashes and stalls each role may have within the window."""
+    window_seconds: Timeout = 600
+    """How long a crash or a stall counts."""
+
+
+class Spec(Section):
+    model: Model
+    """What to serve."""
+    image: Text | None = None
+    """The workers' image. Unset: the chart's."""
+    device: Device | None = None
+    """Where the model runs. Unset: the chart's default, or what the laptop has."""
+    block_size: Annotated[int, Field(ge=1, le=1024)] = 16
+    """Tokens per KV block."""
+    ctx: Workers = Workers()
+    """The prefill workers. With 0 replicas, GEN prefills for itself."""
+    gen: Workers = Workers()
+    """The decode workers."""
+    router: Router = Router()
+    """The OpenAI-compatible front door."""
+    recovery: Recovery = Recovery()
+    """Deadlines and the restart budget."""
+
+    def workers(self, role: Role) -> Workers:
+        return self.ctx if role == "ctx" else self.gen
+
+    def pods(self, component: Component) -> Pods:
+        return self.router if component == "router" else self.workers(component)
+
+    def initial_replicas(self, component: Component) -> int:
+        replicas = self.pods(component).replicas
+        return 1 if replicas is None else replicas
+
+
+class Metadata(Section):
+    name: str
+    namespace: str | None = None
+    labels: dict[str, str] = Field(default_factory=dict)
+    annotations: dict[str, str] = Field(default_factory=dict)
+    # The rest appears in what `kubectl get -o yaml` prints.
+    uid: str | None = None
+    generation: int = 1
+    resource_version: Any = None
+    creation_timestamp: Any = None
+    finalizers: Any = None
+    managed_fields: Any = None
+    owner_references: Any = None
+
+    @field_validator("name")
+    @classmethod
+    def _makes_service_names(cls, name: str) -> str:
+        if not re.fullmatch(NAME_PATTERN, name):
+            raise ValueError(NAME_RULE)
+        return name
+
+
+class DisaggDeployment(Section):
+    api_version: Literal["disagg.dev/v1alpha1"]
+    kind: Literal["DisaggDeployment"]
+    metadata: Metadata
+    spec: Spec
+    status: Any = None

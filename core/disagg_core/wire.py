@@ -1,0 +1,203 @@
+"""The messages between a router and a worker, and between GEN and CTX. All travel as JSON.
+
+They are plain dataclasses because the engine makes one for every token.
+"""
+
+import hashlib
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from pydantic import Field, TypeAdapter
+
+from disagg_core.errors import Code
+
+HEARTBEAT_SECONDS = 0.2
+MAX_LOGPROBS = 20
+
+TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+Seed = Annotated[int, Field(ge=-(2**63), lt=2**63)]
+Temperature = Annotated[float, Field(ge=0, le=100)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Bias = Annotated[float, Field(ge=-100, le=100)]
+LogprobCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+
+
+def digest(tokens: Sequence[int], parent: bytes = b"") -> bytes:
+    """Collision-resistant, because a match is taken as proof that KV belongs to a prompt."""
+    return hashlib.sha256(parent + struct.pack(f"<{len(tokens)}I", *tokens)).digest()
+
+
+# Router to worker
+
+
+@dataclass(slots=True)
+class Heartbeat:
+    router: str
+    """The router's incarnation."""
+    reached: str | None = None
+    """The incarnation at this address that the router is ready to send work to."""
+
+
+@dataclass(slots=True)
+class Cancel:
+    id: str
+    """A response id or a client's label."""
+
+
+@dataclass(slots=True)
+class Peer:
+    name: str
+    url: str
+    incarnation: str
+
+
+@dataclass(slots=True)
+class Sampling:
+    temperature: Temperature = 0.0
+    top_p: Fraction = 1.0
+    top_k: TokenId = 0
+    min_p: Fraction = 0.0
+    seed: Seed = 0
+    choice: TokenId = 0
+    logit_bias: dict[TokenId, Bias] = field(default_factory=dict)
+    logprobs: LogprobCount | None = None
+    """How many alternatives to report with each token's own."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Leg:
+    """The body of `POST /prefill`, and the common part of `POST /generate`."""
+
+    attempt: str
+    response_id: str
+    label: str | None = None
+    router: str
+    incarnation: str
+    """The worker that is meant, since another may have taken its address."""
+    tokens: Annotated[list[TokenId], Field(min_length=1)]
+    """The prompt and, when resuming, the output so far."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Generate(Leg):
+    max_tokens: Annotated[int, Field(ge=1)]
+    """How many to add to `tokens`."""
+    sampling: Sampling = field(default_factory=Sampling)
+    stop_tokens: list[TokenId] = field(default_factory=list)
+    source: Peer | None = None
+    """The CTX to read KV from. Without one, GEN prefills for itself."""
+
+
+# Worker to router: a line each on a leg
+
+
+@dataclass(slots=True)
+class Prefilled:
+    """Comes before the first token. Times are in seconds."""
+
+    cached_tokens: int = 0
+    queue: float = 0.0
+    prefill: float = 0.0
+    transfer: float = 0.0
+    type: Literal["prefilled"] = "prefilled"
+
+
+@dataclass(slots=True)
+class Token:
+    id: int
+    finish: Literal["stop", "length"] | None = None
+    logprob: float | None = None
+    top: list[tuple[int, float]] | None = None
+    type: Literal["token"] = "token"
+
+
+@dataclass(slots=True)
+class Done:
+    """CTX's lease has ended. How that went for the request is GEN's to say."""
+
+    type: Literal["done"] = "done"
+
+
+@dataclass(slots=True)
+class Cancelled:
+    type: Literal["cancelled"] = "cancelled"
+
+
+@dataclass(slots=True)
+class Failure:
+    code: Code
+    message: str
+    type: Literal["failure"] = "failure"
+
+
+# GEN to CTX, on a subscription
+
+
+@dataclass(slots=True)
+class Subscribe:
+    attempt: str
+    first_block: Annotated[int, Field(ge=0)]
+    """GEN has the blocks before this one in its own cache."""
+    type: Literal["subscribe"] = "subscribe"
+
+
+@dataclass(slots=True)
+class Release:
+    type: Literal["release"] = "release"
+
+
+# CTX to GEN, on a subscription
+
+
+@dataclass(slots=True)
+class Pool:
+    """How NIXL reaches a worker's blocks."""
+
+    agent: str
+    """NIXL's own metadata, in base64."""
+    memory: Literal["cpu", "cuda"]
+    device_index: int
+    address: int
+    blocks: int
+
+
+@dataclass(slots=True)
+class Lease:
+    """Whose KV the offers that follow are."""
+
+    incarnation: str
+    fingerprint: str
+    prompt_hash: str
+    pool: Pool
+    type: Literal["lease"] = "lease"
+
+
+@dataclass(slots=True)
+class Offer:
+    """The next finished blocks of the prompt. The last offer says what the prefill took."""
+
+    blocks: list[int]
+    prefilled: Prefilled | None = None
+    type: Literal["offer"] = "offer"
+
+
+@dataclass(slots=True)
+class Held:
+    """The answer to a release: the lease was held throughout. Anything else is a no."""
+
+    type: Literal["held"] = "held"
+
+
+LegEvent = Prefilled | Token | Done | Cancelled | Failure
+LeaseEvent = Lease | Offer | Held | Cancelled | Failure
+
+LEG = TypeAdapter(Leg)
+GENERATE = TypeAdapter(Generate)
+HEARTBEAT = TypeAdapter(Heartbeat)
+CANCEL = TypeAdapter(Cancel)
+SUBSCRIBE = TypeAdapter(Subscribe)
+RELEASE = TypeAdapter(Release)
+LEG_EVENT: TypeAdapter[LegEvent] = TypeAdapter(Annotated[LegEvent, Field(discriminator="type")])
+LEASE_EVENT: TypeAdapter[LeaseEvent] = TypeAdapter(Annotated[LeaseEvent, Field(discriminator="type")])

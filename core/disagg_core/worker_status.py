@@ -1,0 +1,138 @@
+"""What a worker says about itself, at its `/status` and to each heartbeat, and a router about them all."""
+
+import hashlib
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+from pydantic.alias_generators import to_camel
+
+from disagg_core.errors import Reason
+from disagg_core.spec import Role
+
+State = Literal["Loading", "Serving", "Draining", "Stalled", "Failed"]
+
+# Everything that the router needs to turn text into tokens and back.
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+
+
+class Record(BaseModel):
+    """JSON that outlives a release, so a reader ignores the fields that it does not know."""
+
+    model_config = ConfigDict(
+        alias_generator=to_camel,
+        validate_by_name=True,
+        serialize_by_alias=True,
+        use_attribute_docstrings=True,
+    )
+
+
+class Fault(Record):
+    reason: Reason
+    message: str
+
+
+class Blocks(Record):
+    """The parts add up to the total."""
+
+    total: int = 0
+    free: int = 0
+    cached: int = 0
+    active: int = 0
+    leased: int = 0
+    quarantined: int = 0
+
+
+class Identity(Record):
+    """All that must match for one worker's KV to be right for another."""
+
+    weights: str
+    config: str
+    tokenizer: str
+    dtype: str
+    block_size: int
+    kv_layout: int
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:32]
+
+    def differences(self, other: "Identity") -> list[str]:
+        theirs = other.model_dump()
+        return [name for name, value in self.model_dump().items() if theirs[name] != value]
+
+
+class LoadedModel(Record):
+    identity: Identity
+    device: str
+    vocab_size: int
+    max_length: int
+    eos_tokens: list[int]
+
+
+class Progress(Record):
+    """How far loading has come."""
+
+    activity: str
+    done: int = 0
+    total: int = 0
+
+
+class Quarantine(Record):
+    """Blocks that an abandoned read from one CTX may still write."""
+
+    peer: str
+    incarnation: str
+    blocks: int
+    silent_seconds: float
+
+
+class WorkerStatus(Record):
+    name: str
+    role: Role
+    url: str
+    pid: int
+    incarnation: str
+    state: State
+    fingerprint: str | None = None
+    model: LoadedModel | None = None
+    progress: Progress | None = None
+    backend: str | None = None
+    ranks: int = 1
+    engine_pids: list[int] = []
+    max_batch_size: int
+    steps: int = 0
+    requests: int = 0
+    preemptions: int = 0
+    aborts: int = 0
+    kv_bytes_read: int = 0
+    blocks: Blocks = Blocks()
+    quarantine: list[Quarantine] = []
+    fault: Fault | None = None
+
+
+class RouterStatus(Record):
+    ready: bool
+    problem: str | None = None
+    """Why no request can be served."""
+    in_flight: int
+    queued: int = 0
+    workers: list[WorkerStatus]
+    mismatches: list[str] = []
+
+
+def mismatches(workers: list[WorkerStatus]) -> list[str]:
+    """For each GEN that has CTX workers but can pair with none, the fields that keep them apart."""
+    loaded = [(worker, worker.model.identity) for worker in workers if worker.model]
+    contexts = [(worker, identity) for worker, identity in loaded if worker.role == "ctx"]
+    return [
+        f"{gen.name} cannot read KV from {ctx.name}: they differ in {', '.join(ours.differences(theirs))}."
+        for gen, ours in loaded
+        if gen.role == "gen" and all(ours != theirs for _, theirs in contexts)
+        for ctx, theirs in contexts
+    ]

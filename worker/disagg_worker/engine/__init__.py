@@ -1,0 +1,1 @@
+"""The engine process, which wires the scheduler, the model and transfers together."""

@@ -1,0 +1,1 @@
+"""The front process: HTTP, legs, leases and health. It never imports torch."""

@@ -1,0 +1,72 @@
+"""CTX's end of a subscription. The lease lasts exactly as long as this handler does.
+
+The engine frees leased blocks only when told to from here, so the front alone can say whether a lease
+was held throughout, without waiting for the step that the engine is in.
+"""
+
+import asyncio
+import contextlib
+
+import aiohttp
+from aiohttp import web
+from pydantic import ValidationError
+
+from disagg_core import wire
+from disagg_worker.engine.messages import Abort, EndLease, StartPrefill
+from disagg_worker.front.legs import OpenLeg
+from disagg_worker.front.worker import Worker
+
+
+def ping_interval(peer_timeout: float) -> float:
+    """aiohttp pings after this much silence, and gives up after half as much again."""
+    return peer_timeout * 2 / 3
+
+
+async def serve_subscription(worker: Worker, request: web.Request) -> web.WebSocketResponse:
+    socket = web.WebSocketResponse(heartbeat=ping_interval(worker.settings.peer_timeout), compress=False)
+    await socket.prepare(request)
+    with contextlib.suppress(ConnectionError, TimeoutError, ValidationError, aiohttp.WSMessageTypeError):
+        subscribe = wire.SUBSCRIBE.validate_json(await socket.receive_bytes())
+        leg = await worker.legs.expect(subscribe.attempt)
+        if not leg.subscribed:
+            leg.subscribed = True
+            await _send(socket, await _lease(worker, leg, subscribe, socket))
+    return socket
+
+
+async def _lease(
+    worker: Worker, leg: OpenLeg, subscribe: wire.Subscribe, socket: web.WebSocketResponse
+) -> wire.LeaseEvent:
+    """Returns the last word: yes, or why not."""
+    assert worker.loaded and worker.loaded.pool and worker.fingerprint
+    attempt, tokens = leg.request.attempt, leg.request.tokens
+    lease = wire.Lease(worker.incarnation, worker.fingerprint, wire.digest(tokens).hex(), worker.loaded.pool)
+    worker.engine.send(StartPrefill(attempt, tokens[:-1], subscribe.first_block))
+    offering = asyncio.create_task(_offer(leg, lease, socket))
+    release = asyncio.create_task(socket.receive())
+    held = False
+    try:
+        await asyncio.wait([release, leg.outcome], return_when=asyncio.FIRST_COMPLETED)
+        held = not leg.outcome.done() and release.result().data == wire.RELEASE.dump_json(wire.Release())
+    finally:
+        offering.cancel()
+        release.cancel()
+        worker.engine.send(EndLease(attempt) if held else Abort(attempt))
+        leg.tell(wire.Done())
+    if held:
+        return wire.Held()
+    outcome = leg.outcome.result()
+    if isinstance(outcome, wire.Cancelled | wire.Failure):
+        return outcome
+    return worker.failure("it dropped the lease, since the router closed its leg or GEN fell silent.")
+
+
+async def _offer(leg: OpenLeg, lease: wire.Lease, socket: web.WebSocketResponse) -> None:
+    with contextlib.suppress(ConnectionError):
+        await _send(socket, lease)
+        while isinstance(offer := await leg.transfer.get(), wire.Offer):
+            await _send(socket, offer)
+
+
+async def _send(socket: web.WebSocketResponse, event: wire.LeaseEvent) -> None:
+    await socket.send_bytes(wire.LEASE_EVENT.dump_json(event))

@@ -1,0 +1,100 @@
+"""The legs that are open on this worker."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from disagg_core import wire
+from disagg_core.deadline import ProgressDeadline
+from disagg_core.errors import Code
+from disagg_worker.scheduling.scheduler import Event
+
+
+@dataclass(eq=False)
+class OpenLeg:
+    """What a leg has yet to tell its router, and what the engine has to say about its transfer."""
+
+    request: wire.Leg
+    transfer: asyncio.Queue[wire.Subscribe | wire.Offer | wire.Release] = field(default_factory=asyncio.Queue)
+    outcome: asyncio.Future[wire.LegEvent] = field(default_factory=asyncio.Future)
+    subscribed: bool = False
+    released: bool = False
+    _unsent: list[wire.LegEvent] = field(default_factory=list)
+    _news: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def tell(self, event: Event | wire.LegEvent) -> None:
+        """A leg ends once, with its first last word."""
+        if self.outcome.done():
+            return
+        if isinstance(event, wire.Subscribe | wire.Offer | wire.Release):
+            self.transfer.put_nowait(event)
+            return
+        self._unsent.append(event)
+        self._news.set()
+        if event.finish if isinstance(event, wire.Token) else not isinstance(event, wire.Prefilled):
+            self.outcome.set_result(event)
+
+    async def take(self) -> list[wire.LegEvent]:
+        await self._news.wait()
+        self._news.clear()
+        events, self._unsent = self._unsent, []
+        return events
+
+
+class Legs:
+    def __init__(self, peer_timeout: float) -> None:
+        self._peer_timeout = peer_timeout
+        self._open: dict[str, OpenLeg] = {}
+        self._expected: dict[str, asyncio.Future[OpenLeg]] = {}
+        self._routers: dict[str, ProgressDeadline] = {}
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    def __iter__(self) -> Iterator[OpenLeg]:
+        return iter(list(self._open.values()))
+
+    def get(self, attempt: str) -> OpenLeg | None:
+        return self._open.get(attempt)
+
+    @contextmanager
+    def open(self, request: wire.Leg, now: float) -> Iterator[OpenLeg]:
+        self.heard_from(request.router, now)
+        leg = self._open[request.attempt] = OpenLeg(request)
+        if (expected := self._expected.get(request.attempt)) and not expected.done():
+            expected.set_result(leg)
+        try:
+            yield leg
+        finally:
+            leg.tell(wire.Done())
+            del self._open[request.attempt]
+
+    async def expect(self, attempt: str) -> OpenLeg:
+        """The router opens both legs at once, so GEN's subscription can come before CTX's leg."""
+        if leg := self._open.get(attempt):
+            return leg
+        self._expected[attempt] = asyncio.Future()
+        try:
+            return await asyncio.wait_for(self._expected[attempt], self._peer_timeout)
+        finally:
+            self._expected.pop(attempt, None)
+
+    def cancel(self, request_id: str) -> int:
+        matching = [leg for leg in self if request_id in (leg.request.response_id, leg.request.label)]
+        for leg in matching:
+            leg.tell(wire.Cancelled())
+        return len(matching)
+
+    def heard_from(self, router: str, now: float) -> None:
+        self._routers[router] = ProgressDeadline(self._peer_timeout, now)
+
+    def drop_silent_routers(self, code: Code, name: str, now: float) -> None:
+        for router in [router for router, clock in self._routers.items() if clock.expired(now)]:
+            del self._routers[router]
+            failure = wire.Failure(
+                code, f"{name} heard nothing from the router for {self._peer_timeout:g} s."
+            )
+            for leg in self:
+                if leg.request.router == router:
+                    leg.tell(failure)

@@ -1,0 +1,141 @@
+"""A worker's HTTP routes."""
+
+import asyncio
+import contextlib
+import time
+from typing import TypeVar
+
+import aiohttp
+from aiohttp import web
+from pydantic import TypeAdapter, ValidationError
+
+from disagg_core import wire
+from disagg_core.errors import Code
+from disagg_core.worker_status import TOKENIZER_FILES
+from disagg_worker.engine.messages import Abort
+from disagg_worker.front.lease import serve_subscription
+from disagg_worker.front.legs import OpenLeg
+from disagg_worker.front.subscription import subscribe
+from disagg_worker.front.worker import Worker
+
+T = TypeVar("T")
+
+_MAX_BODY_BYTES = 64 * 2**20
+
+
+class Routes:
+    def __init__(self, worker: Worker, session: aiohttp.ClientSession) -> None:
+        self._worker = worker
+        self._session = session
+
+    def application(self) -> web.Application:
+        app = web.Application(client_max_size=_MAX_BODY_BYTES)
+        app.router.add_get("/live", self._live)
+        app.router.add_get("/ready", self._ready)
+        app.router.add_get("/status", self._status)
+        app.router.add_get("/tokenizer", self._tokenizer)
+        app.router.add_post("/heartbeat", self._heartbeat)
+        app.router.add_post("/cancel", self._cancel)
+        if self._worker.settings.role == "ctx":
+            app.router.add_post("/prefill", self._prefill)
+            app.router.add_get("/subscribe", self._subscribe)
+        else:
+            app.router.add_post("/generate", self._generate)
+        return app
+
+    async def _live(self, request: web.Request) -> web.Response:
+        return web.Response()
+
+    async def _ready(self, request: web.Request) -> web.Response:
+        return web.Response(status=200 if self._worker.state == "Serving" and self._worker.reached else 503)
+
+    async def _status(self, request: web.Request) -> web.Response:
+        return web.json_response(text=self._worker.status(f"http://{request.host}").model_dump_json())
+
+    async def _heartbeat(self, request: web.Request) -> web.Response:
+        heartbeat = await _body(request, wire.HEARTBEAT)
+        self._worker.legs.heard_from(heartbeat.router, time.monotonic())
+        self._worker.reached |= heartbeat.reached == self._worker.incarnation
+        return await self._status(request)
+
+    async def _tokenizer(self, request: web.Request) -> web.Response:
+        loaded = self._worker.loaded
+        if loaded is None or request.query.get("identity") != loaded.model.identity.tokenizer:
+            raise web.HTTPNotFound
+
+        def read() -> web.Response:
+            paths = [loaded.folder / name for name in TOKENIZER_FILES]
+            return web.json_response(
+                {path.name: path.read_text("utf-8-sig") for path in paths if path.exists()}
+            )
+
+        return await asyncio.to_thread(read)
+
+    async def _cancel(self, request: web.Request) -> web.Response:
+        return web.json_response(
+            {"cancelled": self._worker.legs.cancel((await _body(request, wire.CANCEL)).id)}
+        )
+
+    async def _subscribe(self, request: web.Request) -> web.StreamResponse:
+        return await serve_subscription(self._worker, request)
+
+    async def _prefill(self, request: web.Request) -> web.StreamResponse:
+        """Nothing is computed until GEN has reserved its blocks and subscribes."""
+        body = self._admit(await _body(request, wire.LEG))
+        with self._worker.legs.open(body, time.monotonic()) as leg:
+            return await _stream(request, leg)
+
+    async def _generate(self, request: web.Request) -> web.StreamResponse:
+        worker, body = self._worker, await _body(request, wire.GENERATE)
+        with worker.legs.open(self._admit(body), time.monotonic()) as leg:
+            worker.engine.send(body)
+            transfer = body.source and asyncio.create_task(subscribe(worker, self._session, leg, body.source))
+
+            # At the outcome, not after the last write: a router that does not read must not hold blocks.
+            def clean_up(outcome: asyncio.Future[wire.LegEvent]) -> None:
+                if transfer:
+                    transfer.cancel()
+                if not isinstance(outcome.result(), wire.Token):
+                    worker.engine.send(Abort(body.attempt))
+
+            leg.outcome.add_done_callback(clean_up)
+            return await _stream(request, leg)
+
+    def _admit(self, body: wire.Leg) -> wire.Leg:
+        """A draining worker still takes the legs that were on their way."""
+        worker = self._worker
+        if not worker.working:
+            raise _refusal(worker.failure(worker.fault.message if worker.fault else "it is still loading."))
+        if body.incarnation != worker.incarnation:
+            raise _refusal(worker.failure("it has restarted since the router last heard from it."))
+        if worker.legs.get(body.attempt):
+            raise _refusal(wire.Failure(Code.INVALID_REQUEST, f"The attempt {body.attempt} is already here."))
+        return body
+
+
+async def _body(request: web.Request, adapter: TypeAdapter[T]) -> T:
+    try:
+        return adapter.validate_json(await request.read())
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise _refusal(wire.Failure(Code.INVALID_REQUEST, f"{first['loc']}: {first['msg']}")) from None
+
+
+def _refusal(failure: wire.Failure) -> web.HTTPException:
+    kind = web.HTTPServiceUnavailable if failure.code.retryable else web.HTTPBadRequest
+    return kind(text=wire.LEG_EVENT.dump_json(failure).decode(), content_type="application/json")
+
+
+async def _stream(request: web.Request, leg: OpenLeg) -> web.StreamResponse:
+    """One line of JSON for each event. A router that hangs up cancels this handler."""
+    response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
+    with contextlib.suppress(ConnectionError):
+        await response.prepare(request)
+        while True:
+            events = await leg.take()
+            lines = b"".join(wire.LEG_EVENT.dump_json(event) + b"\n" for event in events)
+            if leg.outcome.done():
+                await response.write_eof(lines)
+                break
+            await response.write(lines)
+    return response

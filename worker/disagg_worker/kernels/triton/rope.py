@@ -1,0 +1,97 @@
+"""RoPE, with Qwen3's norm of each head before it and the KV write after it."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from disagg_worker.kernels.interface import Batch, HeadNorm
+from disagg_worker.kernels.triton.launch import Launch
+
+
+@triton.jit
+def _rotate(
+    source: tl.tensor,
+    target: tl.tensor,
+    target_stride: tl.constexpr,
+    rope: tl.tensor,
+    norm: tl.tensor,
+    eps: float,
+    HEADS: tl.constexpr,
+    HEAD_TILE: tl.constexpr,
+    HALF: tl.constexpr,
+    HALF_TILE: tl.constexpr,
+    NORM: tl.constexpr,
+) -> None:
+    heads, columns = tl.arange(0, HEAD_TILE)[:, None], tl.arange(0, HALF_TILE)[None, :]
+    inside = (heads < HEADS) & (columns < HALF)
+    low = tl.load(source + heads * 2 * HALF + columns, inside, 0).to(tl.float32)
+    high = tl.load(source + heads * 2 * HALF + HALF + columns, inside, 0).to(tl.float32)
+    if NORM:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + eps)[:, None]
+        low *= scale * tl.load(norm + columns, columns < HALF, 0).to(tl.float32)
+        high *= scale * tl.load(norm + HALF + columns, columns < HALF, 0).to(tl.float32)
+    cos = tl.load(rope + columns, columns < HALF, 0)
+    sin = tl.load(rope + HALF + columns, columns < HALF, 0)
+    at = target + heads * target_stride + columns
+    tl.store(at, (low * cos - high * sin).to(target.dtype.element_ty), inside)
+    tl.store(at + HALF, (high * cos + low * sin).to(target.dtype.element_ty), inside)
+
+
+@triton.jit
+def _rope_and_write(
+    qkv: tl.tensor,
+    query: tl.tensor,
+    cache: tl.tensor,
+    rope: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    query_norm: tl.tensor,
+    key_norm: tl.tensor,
+    eps: float,
+    HEADS: tl.constexpr,
+    HEAD_TILE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    KV_TILE: tl.constexpr,
+    SIZE: tl.constexpr,
+    SIZE_TILE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+    NORM: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    qkv += token * (HEADS + 2 * KV_HEADS) * SIZE
+    query += token * HEADS * SIZE
+    rope += tl.load(positions + token).to(tl.int64) * SIZE
+    slot = tl.load(slots + token).to(tl.int64)
+    cache += slot // BLOCK * KV_HEADS * HEAD_STRIDE + slot % BLOCK * SIZE
+    half: tl.constexpr = SIZE // 2
+    half_tile: tl.constexpr = SIZE_TILE // 2
+    _rotate(qkv, query, SIZE, rope, query_norm, eps, HEADS, HEAD_TILE, half, half_tile, NORM)
+    key = qkv + HEADS * SIZE
+    _rotate(key, cache, HEAD_STRIDE, rope, key_norm, eps, KV_HEADS, KV_TILE, half, half_tile, NORM)
+    heads, columns = tl.arange(0, KV_TILE)[:, None], tl.arange(0, SIZE_TILE)[None, :]
+    inside = (heads < KV_HEADS) & (columns < SIZE)
+    value = tl.load(key + (KV_HEADS + heads) * SIZE + columns, inside)
+    tl.store(cache + heads * HEAD_STRIDE + BLOCK * SIZE + columns, value, inside)
+
+
+def rope_and_write(
+    qkv: Tensor, query: Tensor, cache: Tensor, rope: Tensor, batch: Batch, norm: HeadNorm | None
+) -> Launch:
+    """Leaves the rotated queries in `query`. `cache` is one layer's."""
+    tokens, heads, size = query.shape
+    _, kv_heads, _, block_size, _ = cache.shape
+    args = (qkv, query, cache, rope, batch.positions, batch.slots, *(norm or (qkv, qkv, 0.0)))
+    options = {
+        "HEADS": heads,
+        "HEAD_TILE": triton.next_power_of_2(heads),
+        "KV_HEADS": kv_heads,
+        "KV_TILE": triton.next_power_of_2(kv_heads),
+        "SIZE": size,
+        "SIZE_TILE": triton.next_power_of_2(size),
+        "BLOCK": block_size,
+        "HEAD_STRIDE": cache.stride(1),
+        "NORM": norm is not None,
+        "num_warps": 4 if heads * size <= 4096 else 8,
+    }
+    return Launch(_rope_and_write, (tokens,), args, options)

@@ -1,0 +1,77 @@
+"""Laying rows of tokens out as a batch, in buffers that every step reuses."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from disagg_worker.kernels.interface import Batch
+
+
+class Row(Protocol):
+    @property
+    def tokens(self) -> list[int]: ...
+
+    @property
+    def start(self) -> int: ...
+
+    @property
+    def blocks(self) -> list[int]: ...
+
+
+class _Buffer:
+    """Integers at a fixed address on the device, as a CUDA graph needs, filled from pinned memory."""
+
+    def __init__(self, device: torch.device, *shape: int) -> None:
+        self._staging = torch.zeros(shape, dtype=torch.int32, pin_memory=device.type == "cuda")
+        self._device = self._staging.to(device)
+        self.host = self._staging.numpy()
+
+    def fill(self, values: ArrayLike, length: int) -> Tensor:
+        self.host[:length] = values
+        return self.upload(length)
+
+    def upload(self, length: int) -> Tensor:
+        if self._device is self._staging:
+            return self._device[:length]
+        return self._device[:length].copy_(self._staging[:length], non_blocking=True)
+
+
+class Inputs:
+    """A batch is valid until the next is built, which must wait until the device has finished with it."""
+
+    def __init__(self, rows: int, tokens: int, blocks: int, block_size: int, device: torch.device) -> None:
+        self._block_size = block_size
+        self._tokens, self._positions, self._slots = (_Buffer(device, tokens) for _ in range(3))
+        self._lengths, self._starts = (_Buffer(device, rows + 1) for _ in range(2))
+        self._tables = _Buffer(device, rows, blocks)
+        self._last_tables: list[list[int]] = [[] for _ in range(rows)]
+
+    def build(self, rows: Sequence[Row]) -> Batch:
+        """Rows of one token must come first."""
+        counts = np.array([len(row.tokens) for row in rows], np.int32)
+        firsts = np.array([row.start for row in rows], np.int32)
+        starts = np.concatenate([[0], counts.cumsum()])
+        total = int(starts[-1])
+        for index, row in enumerate(rows):
+            # From one step to the next few tables change, and comparing is cheaper than converting.
+            if row.blocks != self._last_tables[index]:
+                self._last_tables[index] = row.blocks.copy()
+                self._tables.host[index, : len(row.blocks)] = row.blocks
+        owners = np.repeat(np.arange(len(rows)), counts)
+        positions = np.arange(total) + (firsts - starts[:-1])[owners]
+        blocks, places = np.divmod(positions, self._block_size)
+        return Batch(
+            tokens=self._tokens.fill(list(itertools.chain.from_iterable(row.tokens for row in rows)), total),
+            positions=self._positions.fill(positions, total),
+            slots=self._slots.fill(self._tables.host[owners, blocks] * self._block_size + places, total),
+            tables=self._tables.upload(len(rows)),
+            lengths=self._lengths.fill(firsts + counts, len(rows)),
+            starts=self._starts.fill(starts, len(rows) + 1),
+            decodes=int((counts == 1).sum()),
+            counts=counts,
+        )

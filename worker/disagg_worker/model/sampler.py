@@ -1,0 +1,103 @@
+"""From logits to tokens. A row's randomness depends on its key alone, never on the batch."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+GREEDY_BELOW = 1e-5
+
+
+class Options(Protocol):
+    temperature: float
+    top_p: float
+    top_k: int
+    min_p: float
+    seed: int
+    choice: int
+    logit_bias: dict[int, float]
+    logprobs: int | None
+
+
+class Sampled(NamedTuple):
+    tokens: list[int]
+    """-1 where the logits were not finite."""
+    logprobs: list[float] | None
+    top: list[list[tuple[int, float]]] | None
+
+
+@torch.inference_mode()
+def sample(logits: Tensor, options: Sequence[Options], positions: Sequence[int]) -> Sampled:
+    """Log-probabilities are the model's own, before any bias, temperature or filter."""
+    scores = logits.float()
+    counts = [option.logprobs for option in options if option.logprobs is not None]
+    logprobs = scores.log_softmax(-1) if counts else None
+    scores = _biased(scores, options)
+    peak, tokens = scores.max(-1)
+    if rows := [row for row, option in enumerate(options) if option.temperature >= GREEDY_BELOW]:
+        drawn = [options[row] for row in rows]
+        index = torch.tensor(rows, device=scores.device)
+        temperatures = scores.new_tensor([option.temperature for option in drawn])
+        shifted = _filtered((scores[index] - peak[index, None]) / temperatures[:, None], drawn)
+        # The Gumbel-max draw changes only if two scores nearly tie, where a draw from the cumulative
+        # distribution would change with the rounding that a different batch brings.
+        keys = _keys(drawn, [positions[row] for row in rows])
+        tokens[index] = shifted.sub_(_exponential(keys, scores).log_()).argmax(-1)
+    chosen = torch.where(peak.isfinite(), tokens, -1).tolist()
+    if logprobs is None:
+        return Sampled(chosen, None, None)
+    logprobs.clamp_(min=-9999)  # JSON has no infinity
+    values, ids = logprobs.topk(min(max(counts), logprobs.shape[1]))
+    top = [list(zip(*row, strict=True)) for row in zip(ids.tolist(), values.tolist(), strict=True)]
+    return Sampled(chosen, logprobs.gather(1, tokens[:, None])[:, 0].tolist(), top)
+
+
+def _biased(scores: Tensor, options: Sequence[Options]) -> Tensor:
+    entries = [(row, *entry) for row, option in enumerate(options) for entry in option.logit_bias.items()]
+    if not entries:
+        return scores
+    rows, tokens, biases = (
+        torch.tensor(column, device=scores.device) for column in zip(*entries, strict=True)
+    )
+    return scores.index_put((rows, tokens), biases.float(), accumulate=True)
+
+
+def _filtered(scores: Tensor, options: Sequence[Options]) -> Tensor:
+    """Applies top_k, then top_p, then min_p to scores whose best is 0. Ties at a cut are kept."""
+    floor = scores.new_tensor([option.min_p for option in options]).log()
+    vocab = scores.shape[1]
+    if rows := [row for row, option in enumerate(options) if option.top_p < 1 or 0 < option.top_k < vocab]:
+        limits = [min(options[row].top_k or vocab, vocab) for row in rows]
+        index, top_k = (torch.tensor(values, device=scores.device) for values in (rows, limits))
+        best = scores[index].topk(max(limits)).values
+        weights = best.exp() * (torch.arange(best.shape[1], device=scores.device) < top_k[:, None])
+        mass = weights.cumsum(-1)
+        top_p = scores.new_tensor([options[row].top_p for row in rows])
+        last = (mass < (top_p * mass[:, -1])[:, None]).sum(-1).minimum(top_k - 1)
+        floor[index] = floor[index].maximum(best.gather(1, last[:, None])[:, 0])
+    return scores.masked_fill_(scores < floor[:, None], -torch.inf)
+
+
+def _keys(options: Sequence[Options], positions: Sequence[int]) -> NDArray[np.int32]:
+    """Two well-mixed words for each (seed, choice, position)."""
+    state = np.zeros(len(options), np.uint64)
+    for part in ([option.seed for option in options], [option.choice for option in options], positions):
+        state += np.array(part, np.int64).view(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):  # SplitMix64
+            state = (state ^ (state >> np.uint64(shift))) * np.uint64(factor)
+    return state.view(np.int32).reshape(-1, 2)
+
+
+def _exponential(keys: NDArray[np.int32], like: Tensor) -> Tensor:
+    """[rows, vocabulary] exponential variates, each a hash of its row's key and its token."""
+    bits = torch.arange(like.shape[1], dtype=torch.int32, device=like.device)
+    for word in torch.from_numpy(keys).to(like.device).unbind(1):
+        bits = bits + word[:, None]
+        for shift, factor in ((16, 0x21F0AAAD), (15, 0x735A2D97)):
+            bits.bitwise_xor_((bits >> shift).bitwise_and_(2 ** (32 - shift) - 1)).mul_(factor)
+    # The smallest variates win the draw, and near 0 a float32 keeps all 31 bits.
+    uniform = bits.bitwise_right_shift_(1).bitwise_and_(2**31 - 1).float().add_(0.5).mul_(2**-31)
+    return uniform.clamp_(max=1 - 2**-24).neg_().log1p_().neg_()

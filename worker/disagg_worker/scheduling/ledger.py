@@ -1,0 +1,104 @@
+"""The one record of what each KV block is used for."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+from disagg_core.worker_status import Blocks
+
+
+class Ledger:
+    """A block is free, cached (unheld, but findable by its hash) or held.
+
+    Only finished blocks are published, and only published blocks gain a second holder, so a block
+    that is being written has exactly one.
+    """
+
+    def __init__(self, total: int) -> None:
+        self.total = total
+        # Handed out in rising order, so that a prompt's blocks tend to be one run in memory.
+        self._free = list(reversed(range(total)))
+        self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._holders = [0] * total
+        self._leases: dict[int, int] = {}
+        self._quarantined: set[int] = set()
+        self._by_hash: dict[bytes, int] = {}
+        self._hashes: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._cached)
+
+    def find(self, hashes: Iterable[bytes]) -> list[int]:
+        """The blocks of the longest published prefix."""
+        blocks = []
+        for block_hash in hashes:
+            if (block := self._by_hash.get(block_hash)) is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def reserve(self, count: int, prefix: Sequence[int] = ()) -> list[int] | None:
+        """`count` blocks, starting with a prefix that was just found, or None and no change."""
+        revived = sum(block in self._cached for block in prefix)
+        if count - len(prefix) > self.available - revived:
+            return None
+        for block in prefix:
+            self._cached.pop(block, None)
+        blocks = [*prefix, *(self._take() for _ in range(count - len(prefix)))]
+        for block in blocks:
+            self._holders[block] += 1
+        return blocks
+
+    def publish(self, block: int, block_hash: bytes) -> None:
+        if block_hash not in self._by_hash:
+            self._by_hash[block_hash] = block
+            self._hashes[block] = block_hash
+
+    def release(self, blocks: Sequence[int]) -> None:
+        # Last block first, so that a prefix is evicted from its end.
+        for block in reversed(blocks):
+            assert self._holders[block] > 0, f"block {block} came back twice"
+            self._holders[block] -= 1
+            if self._holders[block]:
+                continue
+            if block in self._hashes:
+                self._cached[block] = None
+            else:
+                self._free.append(block)
+
+    def lease(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            self._leases[block] = self._leases.get(block, 0) + 1
+
+    def end_lease(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            if remaining := self._leases.pop(block) - 1:
+                self._leases[block] = remaining
+
+    def quarantine(self, blocks: Sequence[int]) -> None:
+        """Keeps held blocks out of use, whatever their holder does, until `lift`."""
+        self._quarantined.update(blocks)
+        for block in blocks:
+            self._holders[block] += 1
+
+    def lift(self, blocks: Sequence[int]) -> None:
+        self._quarantined.difference_update(blocks)
+        self.release(blocks)
+
+    def counts(self) -> Blocks:
+        leased, quarantined = len(self._leases), len(self._quarantined)
+        return Blocks(
+            total=self.total,
+            free=len(self._free),
+            cached=len(self._cached),
+            active=self.total - self.available - leased - quarantined,
+            leased=leased,
+            quarantined=quarantined,
+        )
+
+    def _take(self) -> int:
+        if self._free:
+            return self._free.pop()
+        block, _ = self._cached.popitem(last=False)
+        del self._by_hash[self._hashes.pop(block)]
+        return block

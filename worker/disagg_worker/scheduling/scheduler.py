@@ -1,0 +1,277 @@
+"""Continuous batching over a paged cache, with chunked prefill and preemption by recompute."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from disagg_core.deadline import ProgressDeadline
+from disagg_core.errors import Code
+from disagg_core.wire import Failure, Offer, Prefilled, Release, Subscribe, Token
+from disagg_worker.scheduling.ledger import Ledger
+from disagg_worker.scheduling.reads import Read, Reads
+from disagg_worker.scheduling.sequence import Generation, Prefill, Sequence
+from disagg_worker.scheduling.step import Row, StepPlan, StepResult
+
+Event = Prefilled | Token | Failure | Subscribe | Release | Offer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    blocks: int
+    block_size: int
+    max_length: int
+    vocab_size: int
+    max_batch_size: int
+    max_batch_tokens: int
+    prefix_caching: bool = True
+    blocks_per_read: int = 64
+    peer_timeout: float = 5
+    stall_timeout: float = 30
+
+
+class Scheduler:
+    """A sequence waits, is admitted with blocks for all its known tokens, and runs.
+
+    One with a CTX receives its KV between admission and running, and a finished prefill keeps its
+    blocks as a lease. Neither is ever preempted, and both end without needing another block, so the
+    two pools cannot wait on each other.
+    """
+
+    def __init__(self, name: str, limits: Limits) -> None:
+        self.name = name
+        self.limits = limits
+        self.ledger = Ledger(limits.blocks)
+        self.reads = Reads(self.ledger, limits.blocks_per_read, limits.peer_timeout)
+        self.sequences: dict[str, Sequence] = {}
+        self.waiting: OrderedDict[str, Sequence] = OrderedDict()
+        self.running: dict[str, Sequence] = {}  # oldest first
+        self.preemptions = 0
+        # For the engine to take and act on:
+        self.events: list[tuple[str, Event]] = []
+        self.abandoned_reads: list[int] = []
+        self._starved = ProgressDeadline(limits.stall_timeout)
+
+    def add(self, sequence: Sequence, now: float) -> None:
+        if refusal := self._refusal(sequence):
+            self.events.append((sequence.id, refusal))
+            return
+        sequence.since = now
+        self.sequences[sequence.id] = self.waiting[sequence.id] = sequence
+
+    def remove(self, sequence_id: str) -> bool:
+        """The one way out, from any state. Says whether the sequence was still here."""
+        sequence = self.sequences.pop(sequence_id, None)
+        if sequence is None:
+            return False
+        self.waiting.pop(sequence_id, None)
+        self.running.pop(sequence_id, None)
+        self.abandoned_reads += self.reads.abandon(sequence_id)
+        if isinstance(sequence, Prefill):
+            self.ledger.end_lease(sequence.blocks[: sequence.leased])
+        self.ledger.release(sequence.blocks)
+        return True
+
+    def fail(self, sequence_id: str, code: Code, message: str) -> None:
+        if self.remove(sequence_id):
+            self.events.append((sequence_id, Failure(code, f"{self.name}: {message}")))
+
+    # Stepping
+
+    def plan(self, now: float) -> StepPlan | None:
+        """The next step, or None if nothing can run until something arrives."""
+        self._expire(now)
+        self._grow()
+        self._admit(now)
+        rows, budget = [], self.limits.max_batch_tokens
+        # Decodes go first, so that a long prompt never holds up a running stream.
+        for sequence in sorted(self.running.values(), key=lambda s: len(s.tokens) - s.computed > 1):
+            if not budget:
+                break
+            tokens = sequence.tokens[sequence.computed : sequence.computed + budget]
+            budget -= len(tokens)
+            sampling = None
+            if isinstance(sequence, Generation) and sequence.computed + len(tokens) == len(sequence.tokens):
+                sampling = sequence.sampling
+            rows.append(Row(sequence.id, tokens, sequence.computed, sequence.blocks, sampling))
+        rows.sort(key=lambda row: len(row.tokens) > 1)
+        return StepPlan(rows) if rows else None
+
+    def finish(self, plan: StepPlan, result: StepResult, now: float) -> None:
+        sampled = 0
+        for row in plan.rows:
+            sequence = self.running[row.id]
+            sequence.computed += len(row.tokens)
+            self._publish(sequence)
+            if isinstance(sequence, Prefill):
+                self._offer(sequence, now)
+            elif isinstance(sequence, Generation) and row.sampling:
+                token = Token(result.tokens[sampled])
+                if row.sampling.logprobs is not None and result.logprobs and result.top:
+                    token.logprob = result.logprobs[sampled]
+                    token.top = result.top[sampled][: row.sampling.logprobs]
+                self._append(sequence, token, now)
+                sampled += 1
+
+    # Receiving KV
+
+    def offered(self, sequence_id: str, offer: Offer, now: float) -> list[Read]:
+        """The reads to start for CTX's offer."""
+        sequence = self.sequences.get(sequence_id)
+        if not isinstance(sequence, Generation) or sequence.source is None:
+            return []
+        first, owed = sequence.offered, self._blocks_for(len(sequence.tokens) - 1)
+        sequence.offered += len(offer.blocks)
+        if not offer.blocks or sequence.offered > owed or (sequence.offered == owed) != bool(offer.prefilled):
+            problem = f"{sequence.source.name} offered {sequence.offered} blocks of a prompt that has {owed}."
+            self.fail(sequence_id, Code.TRANSFER_FAILED, problem)
+            return []
+        sequence.remote = offer.prefilled
+        local = sequence.blocks[first : sequence.offered]
+        return self.reads.start(sequence_id, sequence.source, offer.blocks, local, now)
+
+    def read_ended(self, read_id: int, error: str | None, now: float) -> None:
+        read = self.reads.end(read_id, now)
+        if read.owner is None:
+            return
+        sequence = self.sequences[read.owner]
+        if error:
+            self.fail(read.owner, Code.TRANSFER_FAILED, f"reading KV from {read.peer.name} failed: {error}")
+        elif isinstance(sequence, Generation) and sequence.remote and not self.reads.pending_for(read.owner):
+            self.events.append((read.owner, Release()))
+
+    def confirmed(self, sequence_id: str, now: float) -> None:
+        """CTX held its lease until after the last read. Only now is that KV used or cached."""
+        sequence = self.sequences.get(sequence_id)
+        if not isinstance(sequence, Generation):
+            return
+        local, remote = sequence.prefilled, sequence.remote
+        assert local and remote and not self.reads.pending_for(sequence_id)
+        local.cached_tokens = max(local.cached_tokens, remote.cached_tokens)
+        local.queue += remote.queue
+        local.prefill = remote.prefill
+        local.transfer = max(0.0, sequence.lap(now) - remote.queue - remote.prefill)
+        sequence.source = None
+        sequence.computed = len(sequence.tokens) - 1
+        self.running[sequence_id] = sequence
+
+    # The parts of a plan
+
+    def _expire(self, now: float) -> None:
+        for sequence_id, peer in self.reads.stuck(now).items():
+            problem = f"no read from {peer.name} finished in {self.limits.peer_timeout:g} s"
+            self.fail(sequence_id, Code.TRANSFER_FAILED, f"{problem} (spec.recovery.peerTimeoutSeconds).")
+        # With nothing admitted, only quarantined blocks can keep the queue from moving.
+        if not self.waiting or len(self.waiting) < len(self.sequences):
+            self._starved.stop()
+        elif self._starved.expired(now):
+            peers = ", ".join(entry.peer for entry in self.reads.quarantine(now))
+            problem = f"the KV blocks that this request needs wait on unfinished reads from {peers}."
+            if peers:
+                self.fail(next(iter(self.waiting)), Code.TRANSFER_FAILED, problem)
+        else:
+            self._starved.start(now)
+
+    def _grow(self) -> None:
+        """Gives each running sequence room for its newest token, at the cost of the youngest."""
+        size = self.limits.block_size
+        for sequence in [s for s in self.running.values() if len(s.tokens) > len(s.blocks) * size]:
+            while sequence.id in self.running:
+                if block := self.ledger.reserve(1):
+                    sequence.blocks += block
+                    break
+                self._preempt(next(s for s in reversed(self.running.values()) if isinstance(s, Generation)))
+
+    def _preempt(self, sequence: Sequence) -> None:
+        del self.running[sequence.id]
+        self.ledger.release(sequence.blocks)
+        sequence.blocks, sequence.computed, sequence.published = [], 0, 0
+        self.waiting[sequence.id] = sequence
+        self.waiting.move_to_end(sequence.id, last=False)
+        self.preemptions += 1
+
+    def _admit(self, now: float) -> None:
+        """In order of arrival, so that short prompts cannot starve a long one."""
+        size = self.limits.block_size
+        while self.waiting and len(self.sequences) - len(self.waiting) < self.limits.max_batch_size:
+            sequence = next(iter(self.waiting.values()))
+            # A generation always computes its last token, for the logits.
+            reusable = len(sequence.tokens) - isinstance(sequence, Generation)
+            prefix = self.ledger.find(sequence.block_hashes(size)[: reusable // size])
+            blocks = self.ledger.reserve(self._blocks_for(len(sequence.tokens)), prefix)
+            if blocks is None:
+                return
+            del self.waiting[sequence.id]
+            self._starved.stop()
+            sequence.blocks, sequence.published, sequence.computed = blocks, len(prefix), len(prefix) * size
+            if sequence.prefilled:
+                sequence.prefilled.cached_tokens = sequence.computed
+                sequence.prefilled.queue += sequence.lap(now)
+            if isinstance(sequence, Generation):
+                if sequence.source and sequence.computed < reusable:
+                    sequence.offered = len(prefix)
+                    self.events.append((sequence.id, Subscribe(sequence.id, len(prefix))))
+                    continue
+                sequence.source = None
+            self.running[sequence.id] = sequence
+            if isinstance(sequence, Prefill):
+                self._offer(sequence, now)
+
+    # The parts of a finished step
+
+    def _publish(self, sequence: Sequence) -> None:
+        finished = sequence.computed // self.limits.block_size
+        if self.limits.prefix_caching and finished > sequence.published:
+            hashes = sequence.block_hashes(self.limits.block_size)
+            for index in range(sequence.published, finished):
+                self.ledger.publish(sequence.blocks[index], hashes[index])
+            sequence.published = finished
+
+    def _offer(self, sequence: Prefill, now: float) -> None:
+        """Leases the blocks that no later step will write."""
+        done = sequence.computed == len(sequence.tokens)
+        finished = len(sequence.blocks) if done else sequence.computed // self.limits.block_size
+        offer = Offer(sequence.blocks[max(sequence.leased, sequence.first_block) : finished])
+        self.ledger.lease(sequence.blocks[sequence.leased : finished])
+        sequence.leased = finished
+        if done:
+            offer.prefilled = self._prefilled(sequence, now)
+            del self.running[sequence.id]
+        if offer.blocks or done:
+            self.events.append((sequence.id, offer))
+
+    def _append(self, sequence: Generation, token: Token, now: float) -> None:
+        if token.id < 0:
+            problem = "the model's logits for this request are not finite. Try a wider spec.model.dtype."
+            self.fail(sequence.id, Code.GEN_FAILED, problem)
+            return
+        if prefilled := self._prefilled(sequence, now):
+            self.events.append((sequence.id, prefilled))
+        sequence.tokens.append(token.id)
+        if token.id in sequence.stop_tokens:
+            token.finish = "stop"
+        elif len(sequence.tokens) == sequence.max_length:
+            token.finish = "length"
+        self.events.append((sequence.id, token))
+        if token.finish:
+            self.remove(sequence.id)
+
+    def _prefilled(self, sequence: Sequence, now: float) -> Prefilled | None:
+        prefilled, sequence.prefilled = sequence.prefilled, None
+        if prefilled:
+            prefilled.prefill += sequence.lap(now)
+        return prefilled
+
+    def _refusal(self, sequence: Sequence) -> Failure | None:
+        """The router checks these too. Here they keep a bad request from taking the batch with it."""
+        limits, length, ids = self.limits, len(sequence.tokens), sequence.tokens
+        if isinstance(sequence, Generation):
+            length, ids = sequence.max_length, [*ids, *sequence.sampling.logit_bias]
+        if not ids or max(ids) >= limits.vocab_size:
+            return Failure(Code.INVALID_REQUEST, f"{self.name} takes token ids below {limits.vocab_size}.")
+        room = min(limits.max_length, limits.blocks * limits.block_size)
+        if length > room:
+            problem = f"{self.name} has room for {room} tokens, and the request needs {length}."
+            return Failure(Code.CONTEXT_LENGTH_EXCEEDED, problem)
+        return None
+
+    def _blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.limits.block_size)

@@ -1,0 +1,59 @@
+"""One attempt at one choice, as a worker sees it."""
+
+from dataclasses import dataclass, field
+
+from disagg_core.wire import Peer, Prefilled, Sampling, digest
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Sequence:
+    """Prefill and decode follow one rule: the computed tokens catch up with the known ones."""
+
+    id: str
+    tokens: list[int]
+    blocks: list[int] = field(default_factory=list)
+    computed: int = 0
+    """How many tokens have their KV in `blocks`."""
+    published: int = 0
+    """How many of `blocks` the prefix cache has been told of."""
+    hashes: list[bytes] = field(default_factory=list)
+    since: float = 0.0
+    """When it arrived, was admitted or got its KV, whichever came last."""
+    prefilled: Prefilled | None = field(default_factory=Prefilled)
+    """Gathered until the prompt is done, then reported once."""
+
+    def block_hashes(self, block_size: int) -> list[bytes]:
+        """One for each full block, covering all the tokens up to its end."""
+        for start in range(len(self.hashes) * block_size, len(self.tokens) - block_size + 1, block_size):
+            parent = self.hashes[-1] if self.hashes else b""
+            self.hashes.append(digest(self.tokens[start : start + block_size], parent))
+        return self.hashes
+
+    def lap(self, now: float) -> float:
+        elapsed, self.since = now - self.since, now
+        return elapsed
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Generation(Sequence):
+    """GEN's side: samples until a stop token, or until it has `max_length` tokens."""
+
+    max_length: int
+    sampling: Sampling = field(default_factory=Sampling)
+    stop_tokens: frozenset[int] = frozenset()
+    source: Peer | None = None
+    """The CTX that owes it KV. Cleared once nothing is owed."""
+    offered: int = 0
+    """How many of `blocks` are cached here, read or being read."""
+    remote: Prefilled | None = None
+    """Came with CTX's last offer."""
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Prefill(Sequence):
+    """CTX's side: computes KV for all its tokens, samples none, and holds the blocks until it is removed."""
+
+    first_block: int = 0
+    """GEN needs no block before this one."""
+    leased: int = 0
+    """How many of `blocks` are finished, and GEN's to read. It only grows."""

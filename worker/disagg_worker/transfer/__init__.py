@@ -1,0 +1,1 @@
+"""Moving KV blocks into this worker, off the engine loop."""
