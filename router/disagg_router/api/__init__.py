@@ -1,0 +1,1 @@
+"""OpenAI's API: what clients send, and what they get back."""

@@ -1,0 +1,202 @@
+"""One client's request, from its first byte to its last. Whatever ends it, it is finalised here, once."""
+
+import asyncio
+import contextlib
+import logging
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from pydantic_core import to_json
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from disagg_core.errors import Code, RequestError
+from disagg_router.api.bodies import MAX_BODY_BYTES, Body, ChatBody
+from disagg_router.api.job import Job, prepare
+from disagg_router.api.shapes import Json, Shapes, error_body, error_headers
+from disagg_router.choice import Delta
+from disagg_router.generation import Generation
+from disagg_router.metrics import Metrics
+from disagg_router.workers.dispatcher import Dispatcher
+
+log = logging.getLogger(__name__)
+
+MAX_LABEL_LENGTH = 256
+CLIENT_SILENCE_SECONDS = 60
+_INLINE_BYTES = 4096  # tokenizing more would hold up other streams
+_DONE = b"data: [DONE]\n\n"
+
+
+@dataclass
+class Service:
+    """What all exchanges share."""
+
+    dispatcher: Dispatcher
+    metrics: Metrics = field(default_factory=Metrics)
+    exchanges: set["Exchange"] = field(default_factory=set)
+    # Apart from the default executor, which DNS must not have to queue for.
+    threads: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(2, "tokenize"))
+
+
+class Exchange(Response):
+    def __init__(self, service: Service, request: Request, kind: type[Body]) -> None:
+        super().__init__()
+        self.id = f"{'chatcmpl' if kind is ChatBody else 'cmpl'}-{uuid.uuid4().hex}"
+        self.label = request.headers.get("x-request-id", "")[:MAX_LABEL_LENGTH] or None
+        self._service, self._request, self._kind = service, request, kind
+        self._began = time.monotonic()
+        self._generation: Generation | None = None
+        self._early_stops: list[RequestError | None] = []
+        self._outcome = "cancelled"
+        self._status_sent = False
+
+    def stop(self, error: RequestError | None = None) -> None:
+        if self._generation:
+            self._generation.stop(error)
+        else:
+            self._early_stops.append(error)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._send = send
+        self._service.exchanges.add(self)
+        try:
+            with contextlib.suppress(ClientDisconnect):
+                if error := await self._serve(receive):
+                    self._outcome = error.code
+                    await self._send_error(error)
+        finally:
+            self._service.exchanges.remove(self)
+            self._finalise()
+
+    async def _serve(self, receive: Receive) -> RequestError | None:
+        error: Exception | None = None
+        try:
+            raw = await self._read_body()
+            async with asyncio.TaskGroup() as tasks:
+                watching = tasks.create_task(_raise_on_disconnect(receive))
+                generation = self._generation = Generation(await self._prepare(raw), self._service.dispatcher)
+                for stop in self._early_stops:
+                    generation.stop(stop)
+                tasks.create_task(generation.run(self.id, self.label, self._service.metrics))
+                await self._answer(generation)
+                watching.cancel()
+        except* Exception as group:
+            error = group.exceptions[0]
+        if error is None or isinstance(error, RequestError):
+            return error
+        if isinstance(error, ClientDisconnect):
+            raise error
+        log.error("%s met a fault in the router.", self.id, exc_info=error)
+        return RequestError(
+            Code.INTERNAL_ERROR, f"The router failed. Its log has the details, under {self.id}."
+        )
+
+    async def _read_body(self) -> bytes:
+        too_large = RequestError(
+            Code.REQUEST_TOO_LARGE, f"The body is larger than {MAX_BODY_BYTES // 2**20} MiB."
+        )
+        if int(self._request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+            raise too_large
+        body = bytearray()
+        try:
+            async with asyncio.timeout(CLIENT_SILENCE_SECONDS) as deadline:
+                async for chunk in self._request.stream():
+                    deadline.reschedule(asyncio.get_running_loop().time() + CLIENT_SILENCE_SECONDS)
+                    body += chunk
+                    if len(body) > MAX_BODY_BYTES:
+                        raise too_large
+        except TimeoutError:
+            problem = f"The client sent no more of the body for {CLIENT_SILENCE_SECONDS} s."
+            raise RequestError(Code.CLIENT_TOO_SLOW, problem) from None
+        return bytes(body)
+
+    async def _prepare(self, raw: bytes) -> Job:
+        loop, threads, dispatcher = (
+            asyncio.get_running_loop(),
+            self._service.threads,
+            self._service.dispatcher,
+        )
+        small, served = len(raw) <= _INLINE_BYTES, dispatcher.settings.served_name
+        body = self._kind.parse(raw) if small else await loop.run_in_executor(threads, self._kind.parse, raw)
+        if body.model not in (None, served):
+            problem = f"The model {body.model!r:.200} is not served here. {served!r} is."
+            raise RequestError(Code.MODEL_NOT_FOUND, problem, "model")
+        room = dispatcher.room()
+        dispatcher.check_space(body.n)  # before the work of tokenizing
+        parts = body, dispatcher.pool.vocabularies[room.model.identity.tokenizer], room
+        return prepare(*parts) if small else await loop.run_in_executor(threads, prepare, *parts)
+
+    async def _answer(self, generation: Generation) -> None:
+        job = generation.job
+        shapes = Shapes(job, self.id, self._service.dispatcher.settings.served_name)
+        if job.body.stream:
+            while deltas := await generation.read():
+                await self._write(b"".join(_event(chunk) for chunk in map(shapes.chunk, deltas) if chunk))
+            counted = job.body.stream_options.include_usage
+            ending, headers = (_event(shapes.usage_chunk(generation.choices)) if counted else b"") + _DONE, {}
+        else:
+            whole: list[Delta] = []
+            while deltas := await generation.read():
+                whole += deltas
+            ending, headers = to_json(shapes.response(whole, generation.choices)), _server_timing(generation)
+        if all(choice.finish != "cancelled" for choice in generation.choices):
+            self._outcome = "completed"
+        await self._write(ending, last=True, headers=headers)
+
+    async def _send_error(self, error: RequestError) -> None:
+        if self._status_sent:
+            await self._write(_event(error_body(error)) + _DONE, last=True)
+        else:
+            self.status_code = error.code.http_status
+            await self._write(to_json(error_body(error)), last=True, headers=error_headers(error))
+
+    async def _write(self, body: bytes, *, last: bool = False, headers: dict[str, str] | None = None) -> None:
+        """The status is held until there is something to say."""
+        if not self._status_sent:
+            self._status_sent = True
+            whole = {"content-type": "application/json", "content-length": str(len(body))}
+            events = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
+            headers = (whole if last else events) | (headers or {}) | {"x-request-id": self.label or self.id}
+            raw = [(name.encode(), value.encode("latin-1")) for name, value in headers.items()]
+            await self._send({"type": "http.response.start", "status": self.status_code, "headers": raw})
+        try:
+            async with asyncio.timeout(CLIENT_SILENCE_SECONDS):
+                await self._send({"type": "http.response.body", "body": body, "more_body": not last})
+        except TimeoutError:
+            self._outcome = Code.CLIENT_TOO_SLOW
+            raise ClientDisconnect from None
+
+    def _finalise(self) -> None:
+        metrics, generation = self._service.metrics, self._generation
+        if generation and (started := [choice for choice in generation.choices if choice.output]):
+            first_token = min(choice.first_token_at for choice in started) - self._began
+            output = sum(len(choice.output) for choice in started)
+            metrics.generated(sum(map(len, generation.job.prompts)), output, first_token)
+        metrics.ended(self.id, self.label, self._outcome, time.monotonic() - self._began)
+
+
+async def _raise_on_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    raise ClientDisconnect
+
+
+def _event(data: Json) -> bytes:
+    return b"data: " + to_json(data) + b"\n\n"
+
+
+def _server_timing(generation: Generation) -> dict[str, str]:
+    """Of the first choice, in milliseconds."""
+    first = generation.choices[0]
+    if not (first.prefilled and generation.ended_at):
+        return {}
+    parts = {
+        "queue": first.prefilled.queue,
+        "prefill": first.prefilled.prefill,
+        "transfer": first.prefilled.transfer,
+        "decode": generation.ended_at - first.first_token_at,
+    }
+    return {"server-timing": ", ".join(f"{name};dur={seconds * 1000:.1f}" for name, seconds in parts.items())}

@@ -1,0 +1,60 @@
+"""The router's Prometheus metrics, and its one log line for each request."""
+
+import logging
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from disagg_core.wire import Failure
+
+log = logging.getLogger(__name__)
+
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self._requests = Counter(
+            "disagg_requests", "Requests, by how they ended.", ["outcome"], registry=registry
+        )
+        self._retries = Counter("disagg_retries", "Attempts after a failure.", ["code"], registry=registry)
+        self._prompt = Counter(
+            "disagg_prompt_tokens", "Tokens in prompts that were served.", registry=registry
+        )
+        self._output = Counter("disagg_generation_tokens", "Tokens generated.", registry=registry)
+        self._first_token = Histogram(
+            "disagg_time_to_first_token_seconds",
+            "From arrival to a token.",
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        self._duration = Histogram(
+            "disagg_request_duration_seconds", "Of completed requests.", buckets=_SECONDS, registry=registry
+        )
+        self.in_flight = Gauge(
+            "disagg_requests_in_flight", "Requests that have not ended.", registry=registry
+        )
+        self.queued = Gauge(
+            "disagg_choices_queued", "Choices that wait for a place on a GEN.", registry=registry
+        )
+        self.workers = Gauge(
+            "disagg_workers_serving", "Workers that take new work.", ["role"], registry=registry
+        )
+
+    def retried(self, response_id: str, failure: Failure) -> None:
+        self._retries.labels(failure.code).inc()
+        log.info("%s is retried after %s: %s", response_id, failure.code, failure.message)
+
+    def generated(self, prompt_tokens: int, output_tokens: int, first_token_seconds: float) -> None:
+        self._prompt.inc(prompt_tokens)
+        self._output.inc(output_tokens)
+        self._first_token.observe(first_token_seconds)
+
+    def ended(self, response_id: str, label: str | None, outcome: str, seconds: float) -> None:
+        self._requests.labels(outcome).inc()
+        if outcome == "completed":
+            self._duration.observe(seconds)
+        log.info(
+            "%s%s ended as %s after %.3f s", response_id, f" {label!r}" if label else "", outcome, seconds
+        )

@@ -1,0 +1,64 @@
+"""The router on uvicorn, with a drain that leaves no stream without an ending."""
+
+import asyncio
+import gc
+import signal
+import socket
+
+import aiohttp
+import uvicorn
+
+from disagg_core.errors import Code, RequestError
+from disagg_core.settings import RouterSettings
+from disagg_router.app import create_app
+from disagg_router.exchange import Service
+from disagg_router.workers.dispatcher import Dispatcher
+from disagg_router.workers.pool import Pool
+
+_KEEP_ALIVE_SECONDS = 620  # longer than clients and proxies keep an idle connection, so they close it first
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, service: Service, settings: RouterSettings) -> None:
+        config = uvicorn.Config(
+            create_app(service),
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            backlog=4096,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=int(settings.drain_seconds) + 2,
+        )
+        super().__init__(config)
+        self._service, self._drain_seconds = service, settings.drain_seconds
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().call_later(self._drain_seconds, self._end_requests)
+        await super().shutdown(sockets)
+
+    def _end_requests(self) -> None:
+        problem = "The router is shutting down, and spec.recovery.drainSeconds has passed."
+        for exchange in self._service.exchanges:
+            exchange.stop(RequestError(Code.NO_WORKERS, problem))
+
+
+async def serve(settings: RouterSettings) -> None:
+    both = not settings.host and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both else socket.AF_INET
+    # `disagg up` keeps the port bound between restarts, so that nothing else takes it.
+    listener = socket.create_server(
+        (settings.host, settings.port), family=family, reuse_port=True, dualstack_ipv6=both
+    )
+    signal.signal(signal.SIGTERM, lambda *_: None)  # uvicorn raises it again after its drain
+    # Legs have no timeout of their own: heartbeats tell a slow worker from a lost one.
+    connector, patience = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout()
+    async with (
+        aiohttp.ClientSession(connector=connector, timeout=patience) as session,
+        asyncio.TaskGroup() as tasks,
+    ):
+        pool = Pool(settings, session)
+        server = _Server(Service(Dispatcher(settings, pool)), settings)
+        gc.freeze()  # a full collection over transformers' objects would pause every stream
+        following = tasks.create_task(pool.run())
+        await server.serve([listener])
+        following.cancel()

@@ -1,0 +1,31 @@
+"""One choice's text, as its bytes arrive."""
+
+import codecs
+from collections.abc import Sequence
+
+
+class Transcript:
+    """Gives out only what can no longer change: whole characters that do not begin a stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = [stop for stop in stops if stop]
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._held = ""
+        self.stopped = False
+
+    def add(self, piece: bytes, *, last: bool = False) -> str:
+        text = self._held + self._decoder.decode(piece, last)
+        if not self._stops:
+            return text
+        if found := [place for stop in self._stops if (place := text.find(stop)) >= 0]:
+            self.stopped, self._held = True, ""
+            return text[: min(found)]
+        settled = len(text) if last else self._first_doubt(text)
+        self._held = text[settled:]
+        return text[:settled]
+
+    def _first_doubt(self, text: str) -> int:
+        for place in range(len(text)):
+            if any(stop.startswith(text[place:]) for stop in self._stops):
+                return place
+        return len(text)

@@ -1,0 +1,1 @@
+"""Finding workers, choosing a pair, and running attempts on it."""

@@ -1,0 +1,109 @@
+"""One attempt: a leg on GEN and, if it has a CTX, one there. They end together."""
+
+import asyncio
+import dataclasses
+from collections.abc import Callable
+
+import aiohttp
+from pydantic import ValidationError
+
+from disagg_core import wire
+from disagg_router.workers.placement import Pair
+from disagg_router.workers.remote import Remote
+
+Outcome = wire.Done | wire.Cancelled | wire.Failure
+Sink = Callable[[wire.Prefilled | wire.Token], bool]
+"""Takes GEN's events, and says when it has had enough."""
+
+
+class Attempt:
+    def __init__(
+        self, session: aiohttp.ClientSession, pair: Pair, request: wire.Generate, sink: Sink
+    ) -> None:
+        self._session, self._pair, self._request, self._sink = session, pair, request, sink
+        self._outcome: asyncio.Future[Outcome] = asyncio.Future()
+        self._prefill: asyncio.Task[None] | None = None
+        self.working: set[Remote] = set()
+        """The workers that took their leg, and had not finished it when the attempt ended."""
+
+    async def run(self) -> Outcome:
+        """The first word of either leg decides. Both are closed by the time this returns or is cancelled."""
+        async with asyncio.TaskGroup() as legs:
+            generate = legs.create_task(self._leg(self._pair.gen, "generate", self._request))
+            if self._pair.ctx:
+                self._prefill = legs.create_task(self._prefill_leg(self._pair.ctx))
+            outcome = await self._outcome
+            generate.cancel()
+            if self._prefill:
+                self._prefill.cancel()
+        return outcome
+
+    def _end(self, outcome: Outcome) -> None:
+        if not self._outcome.done():
+            self._outcome.set_result(outcome)
+
+    async def _prefill_leg(self, ctx: Remote) -> None:
+        shared = {field.name: getattr(self._request, field.name) for field in dataclasses.fields(wire.Leg)}
+        ctx.legs += 1
+        try:
+            await self._leg(ctx, "prefill", wire.Leg(**shared | {"incarnation": ctx.status.incarnation}))
+        finally:
+            ctx.legs -= 1
+
+    async def _leg(self, worker: Remote, route: str, request: wire.Leg) -> None:
+        body = (
+            wire.GENERATE.dump_json(request)
+            if isinstance(request, wire.Generate)
+            else wire.LEG.dump_json(request)
+        )
+        worker.on_loss.add(self._end)
+        try:
+            if not worker.reachable:  # since it was chosen, so no word of its loss may be left to come
+                raise ConnectionError
+            async with self._session.post(f"{worker.status.url}/{route}", data=body) as response:
+                if response.status == 200:
+                    self.working.add(worker)
+                    await self._follow(worker, response)
+                else:
+                    self._end(_refusal(worker, response.status, await response.read()))
+        except (aiohttp.ClientError, OSError):
+            self._end(worker.failure("broke its connection."))
+        except ValidationError:
+            self._end(worker.failure("sent something that the router cannot read."))
+        finally:
+            worker.on_loss.remove(self._end)
+
+    async def _follow(self, worker: Remote, response: aiohttp.ClientResponse) -> None:
+        rest = b""
+        async for chunk in response.content.iter_any():
+            *lines, rest = (rest + chunk).split(b"\n")
+            for line in lines:
+                if self._outcome.done():  # what GEN had buffered must not follow CTX's failure
+                    return
+                event = wire.LEG_EVENT.validate_json(line)
+                if isinstance(event, wire.Cancelled | wire.Failure):
+                    self._end(event)
+                elif worker is not self._pair.gen:
+                    self.working.discard(worker)
+                    return
+                elif not isinstance(event, wire.Done):
+                    self._leave_ctx()
+                    if self._sink(event):
+                        self._end(wire.Done())
+        self._end(worker.failure("closed its leg early."))
+
+    def _leave_ctx(self) -> None:
+        """GEN has all the KV, so what becomes of CTX no longer matters."""
+        if self._prefill and self._pair.ctx:
+            self._prefill.cancel()
+            self._prefill = None
+            self.working.discard(self._pair.ctx)
+
+
+def _refusal(worker: Remote, status: int, body: bytes) -> wire.Failure:
+    try:
+        if isinstance(event := wire.LEG_EVENT.validate_json(body), wire.Failure):
+            return event
+    except ValidationError:
+        pass
+    return worker.failure(f"answered with HTTP {status}.")

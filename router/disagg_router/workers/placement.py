@@ -1,0 +1,102 @@
+"""Which workers a request can use, and which pair it gets. Decisions only."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from disagg_core.worker_status import LoadedModel
+from disagg_router.workers.remote import Remote
+
+_LATE_SECONDS = 1  # a worker this silent may be frozen, so it is the last choice
+
+
+@dataclass(frozen=True)
+class Room:
+    """The most that the workers of one model can hold."""
+
+    model: LoadedModel
+    gen_tokens: int
+    ctx_tokens: int | None
+
+    def refusal(self, prompt: int, output: int | None) -> str | None:
+        asked = f"The prompt has {prompt} tokens" + (f" and {output} more are asked for" if output else "")
+        if prompt + (output or 1) > self.model.max_length:
+            return f"{asked}. The model's maximum context length is {self.model.max_length} tokens."
+        if prompt + (output or 1) > self.gen_tokens:
+            return f"{asked}. GEN's KV cache holds {self.gen_tokens} (spec.gen.kvCache.maxTokens)."
+        if self.ctx_tokens is not None and prompt - 1 > self.ctx_tokens:
+            return f"{asked}. CTX's KV cache holds {self.ctx_tokens} (spec.ctx.kvCache.maxTokens)."
+        return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Need:
+    tokenizer: str
+    fingerprint: str | None = None
+    """Set once a token has been sent, since only the same model may continue it."""
+    known_tokens: int
+    total_tokens: int
+    failed: set[Remote] = field(default_factory=set)
+    """The workers that have failed this request, which are its last choice."""
+
+
+class Pair(NamedTuple):
+    gen: Remote
+    ctx: Remote | None
+
+
+@dataclass(frozen=True)
+class Placement:
+    local_prefill: bool
+    """Whether GEN may prefill for itself."""
+
+    def usable(self, workers: Sequence[Remote]) -> list[Remote]:
+        """The GEN workers that could serve a request."""
+        gens = [worker for worker in workers if worker.serving and worker.status.role == "gen"]
+        return [gen for gen in gens if self.local_prefill or _contexts(gen, workers)]
+
+    def room(self, workers: Sequence[Remote], now: float) -> Room | None:
+        """For the model that a new request would most likely get."""
+        if not (gens := self.usable(workers)):
+            return None
+        best = min(gens, key=lambda gen: _rank(gen, now))
+        alike = [gen for gen in gens if gen.status.fingerprint == best.status.fingerprint]
+        largest = max(alike, key=lambda gen: gen.max_length)
+        ctx_tokens = max((ctx.pool_tokens for ctx in _contexts(best, workers)), default=None)
+        return Room(largest.model, largest.pool_tokens, ctx_tokens)
+
+    def candidates(self, need: Need, workers: Sequence[Remote]) -> list[Remote]:
+        """The GEN workers that could serve this one, now or once they have a place."""
+        return [
+            gen
+            for gen in self.usable(workers)
+            if gen.model.identity.tokenizer == need.tokenizer
+            and need.fingerprint in (None, gen.status.fingerprint)
+            and need.total_tokens <= gen.max_length
+        ]
+
+    def choose(self, need: Need, workers: Sequence[Remote], now: float) -> Pair | None:
+        free = [gen for gen in self.candidates(need, workers) if gen.legs < gen.places]
+        if not free:
+            return None
+        gen = min(free, key=lambda gen: (gen in need.failed, _rank(gen, now)))
+        # CTX computes all but the last token. Only a resumed stream can have outgrown every CTX.
+        contexts = [ctx for ctx in _contexts(gen, workers) if 0 < need.known_tokens - 1 <= ctx.max_length]
+        if self.local_prefill:
+            contexts = [ctx for ctx in contexts if ctx not in need.failed and not _late(ctx, now)]
+        return Pair(gen, min(contexts, key=lambda ctx: (ctx in need.failed, _rank(ctx, now)), default=None))
+
+
+def _contexts(gen: Remote, workers: Sequence[Remote]) -> list[Remote]:
+    fingerprint = gen.status.fingerprint
+    return [
+        w for w in workers if w.status.role == "ctx" and w.serving and w.status.fingerprint == fingerprint
+    ]
+
+
+def _late(worker: Remote, now: float) -> bool:
+    return now - worker.heard > _LATE_SECONDS
+
+
+def _rank(worker: Remote, now: float) -> tuple[bool, int, float]:
+    return _late(worker, now), worker.legs + worker.other_legs, worker.last_chosen

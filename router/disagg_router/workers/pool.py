@@ -1,0 +1,169 @@
+"""The workers that live. DNS or a list gives the candidates, and heartbeats decide."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import time
+import uuid
+from collections.abc import Callable
+
+import aiohttp
+from pydantic import ValidationError
+from yarl import URL
+
+from disagg_core import wire
+from disagg_core.settings import WORKER_PORT, RouterSettings
+from disagg_core.worker_status import LoadedModel, WorkerStatus, mismatches
+from disagg_router.text.vocabulary import Vocabulary
+from disagg_router.workers.remote import Remote
+
+log = logging.getLogger(__name__)
+
+_DNS_SECONDS = 1
+_CANCEL_SECONDS = 1
+_TOKENIZER_RETRY_SECONDS = 2
+_UNANSWERED = (aiohttp.ClientError, OSError, ValidationError)  # a timeout is an OSError
+
+
+class Pool:
+    def __init__(self, settings: RouterSettings, session: aiohttp.ClientSession) -> None:
+        self.incarnation = uuid.uuid4().hex
+        self.session = session
+        self.vocabularies: dict[str, Vocabulary] = {}
+        self.on_change: Callable[[], None] = lambda: None
+        self._settings = settings
+        self._candidates = set(settings.worker_urls)
+        self._followed: set[str] = set()
+        self._workers: dict[str, Remote] = {}
+        self._loading: set[str] = set()
+        self._last_trouble: dict[str, str] = {}
+        self._tasks = asyncio.TaskGroup()
+
+    @property
+    def workers(self) -> list[Remote]:
+        return [worker for worker in self._workers.values() if worker.reachable]
+
+    def why_not(self) -> str:
+        """Why no request can be served."""
+        statuses = [worker.status for worker in self.workers]
+        reasons = [_describe(status) for status in statuses if status.state != "Serving" or status.fault]
+        for role in ("gen", "ctx") if self._settings.disaggregated else ("gen",):
+            if not any(status.role == role for status in statuses):
+                reasons += [f"No {role.upper()} worker is up.", self._last_trouble.get(role, "")]
+        if any(worker.status.model and not worker.readable for worker in self.workers):
+            reasons.append(self._last_trouble.get("tokenizer", "The router is loading the tokenizer."))
+        return " ".join(filter(None, [*reasons[:8], *mismatches(statuses)[:1]]))
+
+    async def run(self) -> None:
+        async with self._tasks:
+            while True:
+                for url in self._candidates - self._followed:
+                    self._followed.add(url)
+                    self._tasks.create_task(self._follow(url))
+                await asyncio.sleep(_DNS_SECONDS)
+                if self._settings.worker_service:
+                    self._candidates = await _resolve(self._settings.worker_service)
+
+    async def cancel(self, request_id: str) -> bool:
+        """Tells every worker, and says whether any had the request."""
+
+        async def tell(worker: Remote) -> bool:
+            body = wire.CANCEL.dump_json(wire.Cancel(request_id))
+            with contextlib.suppress(*_UNANSWERED):
+                async with asyncio.timeout(_CANCEL_SECONDS):
+                    async with self.session.post(f"{worker.status.url}/cancel", data=body) as response:
+                        return bool((await response.json()).get("cancelled"))
+            return False
+
+        return any(await asyncio.gather(*map(tell, self.workers)))
+
+    async def _follow(self, url: str) -> None:
+        """For as long as DNS names this address, or a worker answers there."""
+        timeout = self._settings.peer_timeout
+        while url in self._candidates or url in self._workers:
+            worker = self._workers.get(url)
+            reached = worker.status.incarnation if worker and worker.readable else None
+            body = wire.HEARTBEAT.dump_json(wire.Heartbeat(self.incarnation, reached))
+            try:
+                async with (
+                    asyncio.timeout(timeout),
+                    self.session.post(f"{url}/heartbeat", data=body) as answer,
+                ):
+                    status = WorkerStatus.model_validate_json(await answer.read())
+            except _UNANSWERED:
+                if worker:
+                    # New work goes elsewhere at once. A dead worker's legs break by themselves.
+                    worker.reachable = False
+                    self._last_trouble[worker.status.role] = _last_seen(worker.status)
+                    if time.monotonic() - worker.heard >= timeout:
+                        self._lose(url, f"was silent for {timeout:g} s (spec.recovery.peerTimeoutSeconds).")
+            else:
+                status.url = url
+                self._heard(status)
+            self.on_change()
+            await asyncio.sleep(wire.HEARTBEAT_SECONDS)
+        self._followed.remove(url)
+
+    def _heard(self, status: WorkerStatus) -> None:
+        known = self._workers.get(status.url)
+        if known and known.status.incarnation != status.incarnation:
+            self._lose(status.url, "has restarted.")
+        worker = self._workers.setdefault(status.url, Remote(status))
+        worker.status, worker.heard, worker.reachable = status, time.monotonic(), True
+        worker.other_legs = max(0, status.requests - worker.legs)
+        if status.model:
+            tokenizer = status.model.identity.tokenizer
+            worker.readable = tokenizer in self.vocabularies
+            if not worker.readable and tokenizer not in self._loading:
+                self._loading.add(tokenizer)
+                self._tasks.create_task(self._load_vocabulary(status.url, status.model))
+
+    def _lose(self, url: str, problem: str) -> None:
+        worker = self._workers.pop(url)
+        worker.reachable = False
+        failure = worker.failure(problem)
+        if worker.died:
+            log.warning("%s", failure.message)
+        for tell in list(worker.on_loss):
+            tell(failure)
+
+    async def _load_vocabulary(self, url: str, model: LoadedModel) -> None:
+        identity = model.identity.tokenizer
+        patience = aiohttp.ClientTimeout(sock_read=self._settings.peer_timeout)
+        try:
+            request = self.session.get(f"{url}/tokenizer", params={"identity": identity}, timeout=patience)
+            async with request as response:
+                response.raise_for_status()
+                files = await response.json()
+            vocabulary = await asyncio.to_thread(Vocabulary.load, files, model.vocab_size)
+        except Exception as error:  # the files are a user's, and transformers may raise anything
+            problem = f"The router could not load the tokenizer: {type(error).__name__}: {error!s:.300}"
+            self._last_trouble["tokenizer"] = problem
+            log.warning("%s", problem)
+            await asyncio.sleep(_TOKENIZER_RETRY_SECONDS)
+        else:
+            in_use = {worker.model.identity.tokenizer for worker in self._workers.values() if worker.readable}
+            self.vocabularies = {name: self.vocabularies[name] for name in in_use} | {identity: vocabulary}
+            self._last_trouble.pop("tokenizer", None)
+        finally:
+            self._loading.remove(identity)
+
+
+async def _resolve(service: str) -> set[str]:
+    try:
+        found = await asyncio.get_running_loop().getaddrinfo(service, WORKER_PORT, type=socket.SOCK_STREAM)
+    except OSError:  # a Service with no pods has no name
+        return set()
+    return {str(URL.build(scheme="http", host=str(entry[4][0]), port=WORKER_PORT)) for entry in found}
+
+
+def _describe(status: WorkerStatus) -> str:
+    if status.fault:
+        return f"{status.name}: {status.fault.message}"
+    activity = status.progress.activity if status.progress else status.state
+    return f"{status.name}: {activity}."
+
+
+def _last_seen(status: WorkerStatus) -> str:
+    return _describe(status) if status.fault else f"{status.name} was the last to stop answering."

@@ -1,0 +1,41 @@
+"""Whether a choice gets another attempt, and where it had better not go."""
+
+from collections.abc import Iterable
+
+from disagg_core.errors import Code, RequestError
+from disagg_core.wire import Failure
+from disagg_router.workers.placement import Pair
+from disagg_router.workers.remote import Remote
+
+
+class Retries:
+    def __init__(self, limit: int) -> None:
+        self.last: Failure | None = None
+        self.failed: set[Remote] = set()
+        self._limit = limit
+        self._in_a_row = 0
+        self._were_working: set[Remote] = set()
+
+    def progress(self) -> None:
+        self._in_a_row = 0
+
+    def note(self, failure: Failure, pair: Pair, working: Iterable[Remote]) -> None:
+        """Raises if the failure is final."""
+        self.last = failure
+        self._in_a_row += 1
+        if not failure.code.retryable or self._in_a_row > self._limit:
+            raise RequestError(failure.code, failure.message)
+        self._were_working.update(working)
+        if failure.code in (Code.GEN_FAILED, Code.WORKER_STALLED):
+            self.failed.add(pair.gen)
+        if pair.ctx and failure.code is not Code.GEN_FAILED:
+            self.failed.add(pair.ctx)
+
+    def check_not_deadly(self) -> None:
+        """A request that kills workers must not go on to kill them all."""
+        if self.last and len(dead := [worker for worker in self._were_working if worker.died]) >= 2:
+            names = " and ".join(sorted(worker.status.name for worker in dead))
+            problem = (
+                f"{self.last.message} The request was on {names} when they died, so it is not tried again."
+            )
+            raise RequestError(self.last.code, problem, final=True)
