@@ -19,6 +19,8 @@ class Code(StrEnum):
     TRANSFER_FAILED = "transfer_failed"
     NO_WORKERS = "no_workers"
     WORKER_STALLED = "worker_stalled"
+    FILL_GATE_STALLED = "fill_gate_stalled"
+    INSUFFICIENT_KV_CACHE = "insufficient_kv_cache"
 
     @property
     def http_status(self) -> int:
@@ -44,6 +46,8 @@ _HTTP_STATUS = {
     Code.TRANSFER_FAILED: 502,
     Code.NO_WORKERS: 503,
     Code.WORKER_STALLED: 503,
+    Code.FILL_GATE_STALLED: 503,
+    Code.INSUFFICIENT_KV_CACHE: 503,
 }
 
 ROLE_FAILED = {"ctx": Code.CTX_FAILED, "gen": Code.GEN_FAILED}
@@ -75,12 +79,19 @@ class Reason(StrEnum):
     CRASHED = "Crashed"
     OUT_OF_MEMORY = "OutOfMemory"
     WORKER_STALLED = "WorkerStalled"
+    FILL_GATE_STALLED = "FillGateStalled"
     RESTART_BUDGET_SPENT = "RestartBudgetSpent"
 
     @property
     def incurable(self) -> bool:
         """Whether only a change of the spec can help."""
         return self in (Reason.INVALID_SPEC, Reason.INVALID_MODEL, Reason.INSUFFICIENT_KV_CACHE)
+
+
+GATE_FAILURES = {
+    Reason.FILL_GATE_STALLED: Code.FILL_GATE_STALLED,
+    Reason.INSUFFICIENT_KV_CACHE: Code.INSUFFICIENT_KV_CACHE,
+}
 
 
 class WorkerError(Exception):

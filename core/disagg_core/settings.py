@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from pydantic import Field
 
-from disagg_core.spec import Device, KVCache, Model, Role, Spec
+from disagg_core.spec import Device, FillGate, KVCache, Model, Role, Spec
 from disagg_core.worker_status import Record
 
 VARIABLE = "DISAGG_SETTINGS"
@@ -42,6 +42,7 @@ class WorkerSettings(Settings):
     max_batch_size: int
     max_batch_tokens: int | None
     kv_cache: KVCache
+    fill_gate: FillGate | None = None
     transfers: bool = True
     """Whether KV can move at all. Without it, NIXL is never loaded."""
     local_index: int = 0
@@ -61,6 +62,9 @@ class RouterSettings(Settings):
     local_prefill_fallback: bool
     max_queued_requests: int
     queue_timeout: float
+    fill_gate: FillGate | None = None
+    gated_workers: int = 0
+    """How many workers must serve before a job's gates start their clocks."""
 
 
 def worker_settings(spec: Spec, role: Role, **placement: Any) -> WorkerSettings:
@@ -72,6 +76,7 @@ def worker_settings(spec: Spec, role: Role, **placement: Any) -> WorkerSettings:
         max_batch_size=workers.max_batch_size,
         max_batch_tokens=workers.max_batch_tokens,
         kv_cache=workers.kv_cache,
+        fill_gate=spec.fill_gate if role == "gen" else None,
         **_deadlines(spec),
         **{"device": spec.device} | placement,
     )
@@ -85,6 +90,8 @@ def router_settings(spec: Spec, **placement: Any) -> RouterSettings:
         local_prefill_fallback=spec.router.local_prefill_fallback,
         max_queued_requests=spec.router.max_queued_requests,
         queue_timeout=spec.router.queue_timeout_seconds,
+        fill_gate=spec.fill_gate,
+        gated_workers=spec.initial_replicas("ctx") + spec.initial_replicas("gen") if spec.fill_gate else 0,
         **_deadlines(spec),
         **placement,
     )

@@ -1,7 +1,7 @@
 """The manifest. The CRD and the field reference are generated from these classes."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 from pydantic.alias_generators import to_camel
@@ -17,9 +17,15 @@ NAME_RULE = (
     "the name becomes a Service's, so it must start with a letter, end with a letter or digit, "
     "and have at most 55 lower-case letters, digits and hyphens"
 )
+GATE_NEEDS_CTX = "a fillGate needs a CTX worker: raise ctx.replicas, or set fillGate.skipContext"
+GATE_NEEDS_ONE_ROUTER = (
+    "a fillGate needs exactly one router, which counts its requests: set router.replicas to 1"
+)
+SKIP_HAS_NO_CTX = "fillGate.skipContext uses no CTX worker: remove ctx.replicas"
 
 Role = Literal["ctx", "gen"]
 Component = Literal["ctx", "gen", "router"]
+COMPONENTS: tuple[Component, ...] = ("ctx", "gen", "router")
 Device = Literal["cuda", "cpu"]
 Text = Annotated[str, Field(min_length=1, max_length=1024)]
 Count = Annotated[int, Field(ge=0, le=2**31 - 1)]
@@ -112,6 +118,17 @@ class Router(Pods):
     """How long a request waits for a place on a GEN, or for a dead GEN's replacement."""
 
 
+class FillGate(Section):
+    target: Size
+    """How many requests each GEN collects before its first forward pass."""
+    stall_timeout_seconds: Seconds = 600
+    """How long a fill may go without progress. 0: no bound."""
+    skip_context: bool = False
+    """Use no CTX. KV is noise, so the text is meaningless, and EOS is ignored."""
+    once: bool = False
+    """Run as a job: Succeeded after the first full batch, Failed on the first stall."""
+
+
 class Recovery(Section):
     peer_timeout_seconds: Timeout = 5
     """The silence after which a router or a worker is taken for lost."""
@@ -123,6 +140,8 @@ class Recovery(Section):
     """How many crashes and stalls each role may have within the window."""
     window_seconds: Timeout = 600
     """How long a crash or a stall counts."""
+    release_workers: bool | None = None
+    """Remove the workers once the deployment has failed or succeeded. Unset: true with a fill gate."""
 
 
 class Spec(Section):
@@ -134,14 +153,37 @@ class Spec(Section):
     """Where the model runs. Unset: the chart's default, or what the laptop has."""
     block_size: Annotated[int, Field(ge=1, le=1024)] = 16
     """Tokens per KV block."""
+    retry: Count = 0
+    """Raise it to replace the workers, which revives a failed deployment and closes its gates."""
     ctx: Workers = Workers()
     """The prefill workers. With 0 replicas, GEN prefills for itself."""
     gen: Workers = Workers()
     """The decode workers."""
     router: Router = Router()
     """The OpenAI-compatible front door."""
+    fill_gate: FillGate | None = None
+    """For benchmarks: hold each GEN until a full batch has arrived."""
     recovery: Recovery = Recovery()
     """Deadlines and the restart budget."""
+
+    @model_validator(mode="after")
+    def _gate_can_fill(self) -> Self:
+        if self.fill_gate and self.ctx.replicas == 0 and not self.skips_context:
+            raise ValueError(GATE_NEEDS_CTX)
+        if self.skips_context and self.ctx.replicas:
+            raise ValueError(SKIP_HAS_NO_CTX)
+        if self.fill_gate and self.initial_replicas("router") != 1:
+            raise ValueError(GATE_NEEDS_ONE_ROUTER)
+        return self
+
+    @property
+    def skips_context(self) -> bool:
+        return bool(self.fill_gate and self.fill_gate.skip_context)
+
+    @property
+    def releases_workers(self) -> bool:
+        release = self.recovery.release_workers
+        return self.fill_gate is not None if release is None else release
 
     def workers(self, role: Role) -> Workers:
         return self.ctx if role == "ctx" else self.gen
@@ -151,7 +193,9 @@ class Spec(Section):
 
     def initial_replicas(self, component: Component) -> int:
         replicas = self.pods(component).replicas
-        return 1 if replicas is None else replicas
+        if replicas is None:
+            return 0 if component == "ctx" and self.skips_context else 1
+        return replicas
 
 
 class Metadata(Section):

@@ -1,6 +1,7 @@
 """What a worker says about itself, at its `/status` and to each heartbeat, and a router about them all."""
 
 import hashlib
+from datetime import datetime
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -92,6 +93,43 @@ class Quarantine(Record):
     silent_seconds: float
 
 
+class StepTimes(Record):
+    p50: float
+    p90: float
+    p99: float
+    max: float
+
+
+class GateResult(Record):
+    """Measured over the steps at full batch only."""
+
+    time: datetime
+    """When the batch had finished."""
+    batch_size: int
+    fill_seconds: float
+    steps: int
+    decode_tokens_per_second: float
+    step_milliseconds: StepTimes
+
+
+class GateFailure(Fault):
+    number: int = 1
+    """Counts this worker's failures, so that each is acted on once."""
+    culprit: str
+    """The incarnation to blame: this worker's, or that of the CTX that it waited for."""
+
+
+class GateStatus(Record):
+    state: Literal["Waiting", "Filling", "Open", "Failed"] = "Waiting"
+    target: int
+    clamped_from: int | None = None
+    """The target that the spec asks for, if a batch cannot be that large."""
+    arrived: int = 0
+    ready: int = 0
+    result: GateResult | None = None
+    failure: GateFailure | None = None
+
+
 class WorkerStatus(Record):
     name: str
     role: Role
@@ -99,6 +137,8 @@ class WorkerStatus(Record):
     pid: int
     incarnation: str
     state: State
+    reached: bool = False
+    """Whether a router has been ready to send work here."""
     fingerprint: str | None = None
     model: LoadedModel | None = None
     progress: Progress | None = None
@@ -113,6 +153,7 @@ class WorkerStatus(Record):
     kv_bytes_read: int = 0
     blocks: Blocks = Blocks()
     quarantine: list[Quarantine] = []
+    fill_gate: GateStatus | None = None
     fault: Fault | None = None
 
 

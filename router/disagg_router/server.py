@@ -4,6 +4,7 @@ import asyncio
 import gc
 import signal
 import socket
+from types import FrameType
 
 import aiohttp
 import uvicorn
@@ -31,13 +32,16 @@ class _Server(uvicorn.Server):
         )
         super().__init__(config)
         self._service, self._drain_seconds = service, settings.drain_seconds
+        self._loop = asyncio.get_running_loop()
 
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().call_later(self._drain_seconds, self._end_requests)
-        await super().shutdown(sockets)
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """SIGTERM drains. SIGINT ends the running requests at once, with an error."""
+        self.should_exit = True
+        wait = self._drain_seconds if sig == signal.SIGTERM else 0
+        self._loop.call_soon_threadsafe(self._loop.call_later, wait, self._end_requests)
 
     def _end_requests(self) -> None:
-        problem = "The router is shutting down, and spec.recovery.drainSeconds has passed."
+        problem = "The router is shutting down, and can wait no longer (spec.recovery.drainSeconds)."
         for exchange in self._service.exchanges:
             exchange.stop(RequestError(Code.NO_WORKERS, problem))
 
@@ -49,7 +53,6 @@ async def serve(settings: RouterSettings) -> None:
     listener = socket.create_server(
         (settings.host, settings.port), family=family, reuse_port=True, dualstack_ipv6=both
     )
-    signal.signal(signal.SIGTERM, lambda *_: None)  # uvicorn raises it again after its drain
     # Legs have no timeout of their own: heartbeats tell a slow worker from a lost one.
     connector, patience = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout()
     async with (

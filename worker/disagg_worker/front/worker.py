@@ -32,7 +32,6 @@ class Worker:
         self.loaded: Loaded | None = None
         self.fingerprint: str | None = None
         self.reached = False
-        """Whether a router has been ready to send work here."""
         self.fault: Fault | None = None
         self.exit_code: asyncio.Future[int] = asyncio.Future()
         self._progress: Progress | None = Progress(activity="Starting")
@@ -53,6 +52,7 @@ class Worker:
             pid=os.getpid(),
             incarnation=self.incarnation,
             state=self.state,
+            reached=self.reached,
             fingerprint=self.fingerprint,
             model=loaded.model if loaded else None,
             progress=self._progress,

@@ -1,0 +1,3 @@
+from disagg_cli.main import app
+
+app(prog_name="disagg")

@@ -1,0 +1,129 @@
+"""One replica: a port, and the process that serves it now. It is watched as the kubelet would."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import time
+import uuid
+
+import aiohttp
+
+from disagg_core import process
+from disagg_core.deadline import ProgressDeadline
+from disagg_core.errors import Reason
+from disagg_core.fetch import fetch_status
+from disagg_core.settings import Settings
+from disagg_core.spec import Component
+from disagg_core.supervision.observation import Ending, Replica
+from disagg_core.worker_status import Fault, RouterStatus, WorkerStatus
+
+HOST = "127.0.0.1"
+_PROBE_SECONDS = 0.2
+_STARTUP_SECONDS = 120  # to answer at all, on a busy machine
+
+
+def reserve_port(port: int = 0) -> socket.socket:
+    """Bound and not listening: it refuses connections, and only a socket with SO_REUSEPORT can share it."""
+    with socket.create_server((HOST, port)) as alone:  # fails if anything has the port, however it shares
+        port = alone.getsockname()[1]
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+    holder.setsockopt(
+        socket.SOL_SOCKET, socket.SO_REUSEADDR, 1
+    )  # past an earlier server's closed connections
+    holder.bind((HOST, port))
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+    return holder
+
+
+class Slot:
+    def __init__(self, component: Component, settings: Settings, log: int | None) -> None:
+        self.component = component
+        self.name = settings.name
+        self.url = f"http://{HOST}:{settings.port}"
+        self.worker: WorkerStatus | None = None
+        self.router: RouterStatus | None = None
+        self.run = ""
+        self._settings, self._log = settings, log
+        self._child: subprocess.Popen[bytes] | None = None
+        self._incarnation: str | None = None
+        self._liveness = ProgressDeadline(_STARTUP_SECONDS)
+        self._stalled = False
+
+    @property
+    def exit_code(self) -> int | None:
+        return self._child.poll() if self._child else 0
+
+    def start(self) -> None:
+        module = "disagg_router" if self.component == "router" else "disagg_worker"
+        environment = self._settings.to_environment() | {
+            "UCX_NET_DEVICES": os.environ.get("UCX_NET_DEVICES", "lo")
+        }
+        # In a session of its own, so that Ctrl-C reaches only the supervisor, which stops things in order.
+        self._child = subprocess.Popen(
+            process.module_command(module),
+            env=process.child_environment(environment),
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=self._log,
+            start_new_session=True,
+        )
+        self.run, self.worker, self.router, self._incarnation = uuid.uuid4().hex, None, None, None
+        self._liveness, self._stalled = ProgressDeadline(_STARTUP_SECONDS, time.monotonic()), False
+
+    async def stop(self, grace: float) -> None:
+        self.signal(signal.SIGTERM)
+        deadline = time.monotonic() + grace
+        while self.exit_code is None:
+            if time.monotonic() >= deadline:
+                self.signal(signal.SIGKILL)
+            await asyncio.sleep(0.02)
+
+    def signal(self, number: int) -> None:
+        if self._child:
+            with contextlib.suppress(ProcessLookupError):
+                self._child.send_signal(number)
+
+    async def probe(self, session: aiohttp.ClientSession) -> None:
+        while True:
+            run, began = self.run, time.monotonic()
+            kind = RouterStatus if self.component == "router" else WorkerStatus
+            status = await fetch_status(session, self.url, kind) if self.exit_code is None else None
+            if run == self.run:
+                self.worker = status if isinstance(status, WorkerStatus) else None
+                self.router = status if isinstance(status, RouterStatus) else None
+                self._incarnation = self.worker.incarnation if self.worker else self._incarnation
+                if status:
+                    self._liveness = ProgressDeadline(self._settings.stall_timeout)
+                else:
+                    self._liveness.start(began)
+                    self._stalled = self._liveness.expired(time.monotonic())
+            await asyncio.sleep(_PROBE_SECONDS)
+
+    def observe(self, reached: set[str]) -> Replica:
+        """`reached` has the incarnations that the router sends work to."""
+        code, worker = self.exit_code, self.worker
+        if code is not None:
+            fault = Fault(reason=Reason.CRASHED, message=f"The process {process.describe_exit(code)}.")
+            return Replica(
+                name=self.name, component=self.component, ended=Ending(self.run, fault) if code else None
+            )
+        problem = (
+            f"It answered no probe for {self._liveness.timeout:g} s (spec.recovery.stallTimeoutSeconds)."
+        )
+        return Replica(
+            name=self.name,
+            component=self.component,
+            run=self.run,
+            ready=bool(
+                self.router or (worker and worker.state == "Serving" and worker.incarnation in reached)
+            ),
+            status=worker,
+            incarnation=self._incarnation,
+            ended=Ending(self.run, Fault(reason=Reason.WORKER_STALLED, message=problem))
+            if self._stalled
+            else None,
+        )

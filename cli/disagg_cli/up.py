@@ -1,0 +1,94 @@
+"""`disagg up`: a manifest as local processes, until Ctrl-C or until the deployment has ended."""
+
+import asyncio
+import contextlib
+import json
+import shlex
+import signal
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TaskProgressColumn, TextColumn
+
+from disagg_cli.local.deployment import TURN_SECONDS, LocalDeployment
+from disagg_cli.terminal import EXIT_FAILED, show_event
+
+_LAST_ANSWERS_SECONDS = 5
+
+
+class _Loading:
+    """A bar for each worker that loads. Where the output is no terminal, a line for each stage."""
+
+    def __init__(self, console: Console) -> None:
+        description = TextColumn("{task.description}", markup=False)
+        columns = SpinnerColumn(), description, BarColumn(), TaskProgressColumn()
+        self._bars = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+        self._shown: dict[str, tuple[str, TaskID]] = {}
+
+    def show(self, deployment: LocalDeployment) -> None:
+        for slot in deployment.workers:
+            progress = slot.worker.progress if slot.worker else None
+            text = f"{slot.name}: {progress.activity}" if progress else None
+            if slot.name in self._shown and self._shown[slot.name][0] != text:
+                self._bars.remove_task(self._shown.pop(slot.name)[1])
+            if progress and text:
+                if slot.name not in self._shown:
+                    self._shown[slot.name] = text, self._bars.add_task(text, total=None)
+                    if self._bars.disable:
+                        self._bars.console.print(text)
+                self._bars.update(
+                    self._shown[slot.name][1], completed=progress.done, total=progress.total or None
+                )
+        if self._shown:
+            self._bars.start()
+        else:
+            self.hide()
+
+    def hide(self) -> None:
+        if self._bars.live.is_started:
+            self._bars.stop()
+
+
+async def up(deployment: LocalDeployment, console: Console) -> int:
+    signals: asyncio.Queue[int] = asyncio.Queue()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    async with deployment.running():
+        supervising = asyncio.create_task(_supervise(deployment, console))
+        signalled = asyncio.create_task(signals.get())
+        await asyncio.wait([supervising, signalled], return_when=asyncio.FIRST_COMPLETED)
+        supervising.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await supervising
+        if signalled.done() and signalled.result() == signal.SIGTERM:
+            draining, again = asyncio.create_task(deployment.drain()), asyncio.create_task(signals.get())
+            await asyncio.wait([draining, again], return_when=asyncio.FIRST_COMPLETED)
+        await deployment.interrupt()
+    return EXIT_FAILED if deployment.status.phase == "Failed" else 0
+
+
+async def _supervise(deployment: LocalDeployment, console: Console) -> None:
+    loading, invited = _Loading(console), False
+    try:
+        while not deployment.over:
+            events = deployment.turn()
+            loading.show(deployment)
+            for event in events:
+                show_event(console, event)
+            if deployment.status.phase == "Ready" and not invited:
+                invited = True
+                console.print(f"\nTry it:\n\n  {_invitation(deployment)}\n\nCtrl-C stops everything.")
+            await asyncio.sleep(TURN_SECONDS)
+    finally:
+        loading.hide()
+    if deployment.status.fill_gate and (result := deployment.status.fill_gate.result):
+        console.print(result.model_dump_json())
+    await asyncio.sleep(_LAST_ANSWERS_SECONDS)
+
+
+def _invitation(deployment: LocalDeployment) -> str:
+    if deployment.spec.fill_gate:  # one request would only wait at the gate
+        return f"disagg bench {deployment.url}"
+    model = deployment.spec.model
+    question = {"role": "user", "content": "What is the capital of France?"}
+    body = json.dumps({"model": model.served_name or model.name, "messages": [question], "max_tokens": 64})
+    return f"curl {deployment.url}/v1/chat/completions -H 'Content-Type: application/json' -d {shlex.quote(body)}"

@@ -1,0 +1,21 @@
+"""Asking a worker or a router for its status."""
+
+from typing import TypeVar
+
+import aiohttp
+from pydantic import ValidationError
+
+from disagg_core.worker_status import Record
+
+R = TypeVar("R", bound=Record)
+
+
+async def fetch_status(
+    session: aiohttp.ClientSession, url: str, kind: type[R], timeout: float = 1
+) -> R | None:
+    """None if it does not answer in time."""
+    try:
+        async with session.get(f"{url}/status", timeout=aiohttp.ClientTimeout(timeout)) as response:
+            return kind.model_validate_json(await response.read())
+    except (aiohttp.ClientError, OSError, ValidationError):
+        return None

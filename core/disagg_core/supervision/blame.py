@@ -1,0 +1,53 @@
+"""Which runs have crashed or stalled, by their own word or by a peer's."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from disagg_core.errors import Reason
+from disagg_core.spec import Spec
+from disagg_core.supervision.observation import Observation, Replica
+from disagg_core.worker_status import Fault, WorkerStatus
+
+
+class Charge(NamedTuple):
+    replica: Replica
+    run: str
+    fault: Fault
+
+
+def charges(spec: Spec, seen: Observation) -> list[Charge]:
+    """At most one for each run, and its own word before any other."""
+    by_run: dict[str, Charge] = {}
+    for charge in (*_confessions(seen), *_accusations(spec, seen)):
+        by_run.setdefault(charge.run, charge)
+    return list(by_run.values())
+
+
+def _confessions(seen: Observation) -> Iterator[Charge]:
+    for replica in seen.current:
+        status = replica.status
+        if replica.run and status and status.fault and status.state in ("Stalled", "Failed"):
+            yield Charge(replica, replica.run, status.fault)
+        if replica.ended:
+            yield Charge(replica, *replica.ended)
+
+
+def _accusations(spec: Spec, seen: Observation) -> Iterator[Charge]:
+    """A GEN that waits on a frozen CTX is not to blame, and its report is evidence."""
+    contexts = {r.incarnation: r for r in seen.current if r.component == "ctx" and r.incarnation}
+    for status in seen.statuses:
+        for incarnation, fault in _evidence(status, spec.recovery.stall_timeout_seconds):
+            if (ctx := contexts.get(incarnation)) and ctx.run:
+                yield Charge(ctx, ctx.run, fault)
+
+
+def _evidence(gen: WorkerStatus, timeout: float) -> Iterator[tuple[str, Fault]]:
+    if gen.fill_gate and (failure := gen.fill_gate.failure):
+        yield failure.culprit, Fault(reason=failure.reason, message=failure.message)
+    for entry in gen.quarantine:
+        if entry.silent_seconds >= timeout:
+            problem = (
+                f"A read by {gen.name} made no progress for {timeout:g} s (spec.recovery.stallTimeoutSeconds), "
+                f"and keeps {entry.blocks} KV blocks out of use."
+            )
+            yield entry.incarnation, Fault(reason=Reason.WORKER_STALLED, message=problem)

@@ -1,0 +1,77 @@
+"""The phase of a deployment that has neither failed nor succeeded."""
+
+from typing import NamedTuple
+
+from disagg_core.spec import COMPONENTS, Spec
+from disagg_core.supervision.observation import Observation, Replica
+from disagg_core.supervision.status import ConditionType, Phase, Status
+from disagg_core.worker_status import Fault, mismatches
+
+
+class Verdict(NamedTuple):
+    phase: Phase
+    condition: ConditionType
+    reason: str
+    message: str
+
+
+def can_serve(spec: Spec, seen: Observation) -> bool:
+    needs_ctx = seen.wanted.get("ctx") and (spec.fill_gate or not spec.router.local_prefill_fallback)
+    return bool(seen.ready("router") and seen.ready("gen") and (seen.ready("ctx") or not needs_ctx))
+
+
+def obstacle(seen: Observation) -> tuple[str | None, Fault] | None:
+    """What keeps a replica from starting, and which. It is reported, and never counted."""
+    for replica in seen.current:
+        status = replica.status
+        if fault := replica.waiting or (status.fault if status and status.state == "Loading" else None):
+            return replica.name, fault
+    return (None, seen.fault) if seen.fault else None
+
+
+def health(spec: Spec, seen: Observation, status: Status, before: Status) -> Verdict:
+    """`status` has this pass's faults and fill, and `before` is what the last pass wrote."""
+    short = [name for name in COMPONENTS if seen.ready(name, current=True) < seen.wanted.get(name, 0)]
+    serves, apart = can_serve(spec, seen), mismatches(seen.statuses)
+    if serves and not short and not seen.rolling:
+        if apart:
+            return Verdict("Degraded", "Ready", "FingerprintMismatch", apart[0])
+        if status.fill_gate and status.fill_gate.state == "Filling":
+            return Verdict("Filling", "Ready", "Filling", "The fill gate is collecting its batch.")
+        return Verdict("Ready", "Ready", "Serving", f"Serving at {seen.url}.")
+    reason, message = _what_is_missing(seen, status)
+    if not serves or before.phase not in ("Ready", "Filling", "Degraded"):
+        return Verdict("Pending", "Reconciling", reason, message)
+    settled = (
+        before.observed_generation == seen.generation
+        and before.condition
+        and before.condition.type == "Ready"
+    )
+    whole = all(seen.ready(name) >= seen.wanted.get(name, 0) for name in COMPONENTS)
+    if seen.rolling or not settled:
+        reason = "RollingOut" if reason == "Starting" else reason
+        return Verdict("Ready" if whole else "Degraded", "Reconciling", reason, message)
+    return Verdict("Degraded", "Ready", reason, message)
+
+
+def _what_is_missing(seen: Observation, status: Status) -> tuple[str, str]:
+    if not (blocked := obstacle(seen)):
+        for component in ("gen", "router"):
+            if seen.wanted.get(component) == 0:
+                return "ScaledToZero", f"spec.{component}.replicas is 0."
+    unready = [_activity(replica) for replica in seen.current if not replica.ready][:4]
+    waiting = (
+        f"Waiting for {', '.join(unready)}." if unready else "Waiting for pods to be replaced or created."
+    )
+    last = status.last_fault
+    if blocked:  # the kubelet words one cause in several ways, and the status must not flap with it
+        fault = last if last and last.reason == blocked[1].reason else blocked[1]
+        return fault.reason, fault.message
+    if last and any(incident.counts for incident in status.incidents):
+        return last.reason, f"{last.message} {waiting}"
+    return "Starting", waiting
+
+
+def _activity(replica: Replica) -> str:
+    progress = replica.status.progress if replica.status else None
+    return f"{replica.name} ({progress.activity.lower()})" if progress else replica.name

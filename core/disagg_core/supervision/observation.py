@@ -1,0 +1,55 @@
+"""What a supervisor sees, of pods or of local processes alike."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from disagg_core.spec import Component
+from disagg_core.worker_status import Fault, WorkerStatus
+
+
+class Ending(NamedTuple):
+    run: str
+    fault: Fault
+
+
+@dataclass(frozen=True, kw_only=True)
+class Replica:
+    name: str
+    component: Component
+    run: str | None = None
+    """Names the container or process that runs now, if one does."""
+    ready: bool = False
+    current: bool = True
+    """False for a pod of an earlier revision, or one that is being deleted. Its faults do not count."""
+    status: WorkerStatus | None = None
+    """None if the supervisor could not reach it, which proves nothing."""
+    incarnation: str | None = None
+    """The last that this run reported, which still names it once it is frozen."""
+    waiting: Fault | None = None
+    """Why it cannot start."""
+    ended: Ending | None = None
+    """Its last run that ended badly, or a run that has failed its liveness probe for too long."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Observation:
+    generation: int = 1
+    url: str | None = None
+    wanted: dict[Component, int] = field(default_factory=dict)
+    replicas: list[Replica] = field(default_factory=list)
+    rolling: bool = False
+    """Whether pods of an earlier revision remain, or a change has yet to be acted on."""
+    fault: Fault | None = None
+    """One that belongs to no replica, such as a child that the API server refuses."""
+
+    @property
+    def current(self) -> list[Replica]:
+        return [replica for replica in self.replicas if replica.current]
+
+    @property
+    def statuses(self) -> list[WorkerStatus]:
+        return [replica.status for replica in self.current if replica.status]
+
+    def ready(self, component: Component, *, current: bool = False) -> int:
+        replicas = self.current if current else self.replicas
+        return sum(replica.ready and replica.component == component for replica in replicas)

@@ -1,0 +1,187 @@
+"""(spec, observation, history, now) -> (status, actions)."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import NamedTuple, get_args
+
+from disagg_core.errors import Reason
+from disagg_core.spec import COMPONENTS, Component, Spec
+from disagg_core.supervision.blame import Charge, charges
+from disagg_core.supervision.fill import overall_fill
+from disagg_core.supervision.health import Verdict, health, obstacle
+from disagg_core.supervision.observation import Observation
+from disagg_core.supervision.status import Condition, ConditionType, Counts, Incident, LastFault, Status
+from disagg_core.worker_status import Fault
+
+GRACE_SECONDS = 1
+"""For a worker that is to blame, since it holds its GPUs."""
+_LONGEST_BACK_OFF = 16
+_REMEDY = "Change the spec, or raise spec.retry, to try again."
+_STALLS = (Reason.WORKER_STALLED, Reason.FILL_GATE_STALLED)
+
+
+class Event(NamedTuple):
+    reason: str
+    message: str
+    warning: bool = False
+
+
+@dataclass
+class Decision:
+    status: Status
+    """To be stored before any action, so that a supervisor that dies in between forgets nothing."""
+    restarts: list[Charge] = field(default_factory=list)
+    """Runs to end, if they have not, and to replace. Each is named again until it is gone."""
+    events: list[Event] = field(default_factory=list)
+
+
+def releases(spec: Spec, status: Status, generation: int) -> bool:
+    """Whether the workers are to be gone."""
+    return status.finished and status.observed_generation == generation and spec.releases_workers
+
+
+def decide(spec: Spec, seen: Observation, before: Status, now: datetime) -> Decision:
+    turn = _Turn(seen, before, now)
+    if not turn.status.finished:
+        turn.supervise(spec)
+    return turn.decision
+
+
+def refuse(seen: Observation, before: Status, now: datetime, problem: str) -> Decision:
+    """For a spec that cannot even be read."""
+    turn = _Turn(seen, before, now)
+    if not turn.status.finished:
+        turn.fail(turn.note(None, Fault(reason=Reason.INVALID_SPEC, message=problem)))
+    return turn.decision
+
+
+class _Turn:
+    def __init__(self, seen: Observation, before: Status, now: datetime) -> None:
+        self.seen, self.before, self.now = seen, before, now
+        self.status = status = before.model_copy(deep=True)
+        self.decision = Decision(status)
+        if before.observed_generation != seen.generation:  # a new spec has a new budget
+            status.phase, status.restarts, status.last_fault, status.fill_gate = "Pending", 0, None, None
+            for incident in status.incidents:
+                incident.counts = False
+        status.observed_generation, status.url = seen.generation, seen.url
+        status.ctx, status.gen, status.router = map(self._counts, COMPONENTS)
+
+    def supervise(self, spec: Spec) -> None:
+        status, gate = self.status, spec.fill_gate
+        if gate:
+            self._follow_fill()
+        charged = charges(spec, self.seen)
+        self._age_incidents(spec, charged)
+        if gate and gate.once and status.fill_gate and (result := status.fill_gate.result):
+            speed = f"{result.decode_tokens_per_second:g} tokens/s"
+            message = f"A batch of {result.batch_size} decoded at {speed}. See status.fillGate.result."
+            self._conclude(Verdict("Succeeded", "Ready", "Succeeded", message))
+        elif failure := self._judge(spec, charged):
+            self.fail(failure)
+        else:
+            self.decision.restarts = [charge for charge in charged if self._due(spec, charge)]
+            self._report_obstacle()
+            self._conclude(health(spec, self.seen, status, self.before))
+
+    def note(self, worker: str | None, fault: Fault) -> Fault:
+        named = not worker or fault.message.startswith(worker)
+        message = fault.message if named else f"{worker}: {fault.message}"
+        self.status.last_fault = LastFault(reason=fault.reason, message=message, worker=worker, time=self.now)
+        self._event(fault.reason, message, warning=True)
+        return self.status.last_fault
+
+    def fail(self, fault: Fault) -> None:
+        self._conclude(Verdict("Failed", "Stalled", fault.reason, fault.message))
+
+    def _judge(self, spec: Spec, charged: list[Charge]) -> Fault | None:
+        """Counts what is new. Returns why the deployment has failed, if it has."""
+        status, budget = self.status, spec.recovery.max_restarts
+        if self.seen.fault and self.seen.fault.reason.incurable:
+            return self.note(None, self.seen.fault)
+        for replica, run, fault in charged:
+            if fault.reason.incurable and run == replica.run:
+                return self.note(replica.name, fault)
+            if any(incident.run == run for incident in status.incidents):
+                continue
+            fault, role = self.note(replica.name, fault), replica.component
+            status.incidents.append(Incident(run=run, component=role, reason=fault.reason, time=self.now))
+            if fault.reason.incurable or (spec.fill_gate and spec.fill_gate.once and fault.reason in _STALLS):
+                return fault
+            if (spent := self._spent(role)) > budget:
+                problem = (
+                    f"{role.upper()} has used the {budget} restarts that spec.recovery.maxRestarts allows. "
+                    f"The last fault was {fault.reason}. {fault.message} {_REMEDY}"
+                )
+                return Fault(reason=Reason.RESTART_BUDGET_SPENT, message=problem)
+            status.restarts += 1
+            self._event("Restarting", f"Restarting {replica.name} after {fault.reason}: {spent} of {budget}.")
+        return None
+
+    def _age_incidents(self, spec: Spec, charged: list[Charge]) -> None:
+        status, visible = (
+            self.status,
+            {charge.run for charge in charged} | {r.run for r in self.seen.replicas},
+        )
+        opened = status.fill_gate is not None and status.fill_gate.state == "Open"
+        for incident in status.incidents:
+            if incident.reason is Reason.FILL_GATE_STALLED:  # these are slower than any window
+                incident.counts &= not opened
+            else:
+                incident.counts &= (self.now - incident.time).total_seconds() < spec.recovery.window_seconds
+        status.incidents = [i for i in status.incidents if i.counts or i.run in visible]
+
+    def _spent(self, component: Component) -> int:
+        return sum(incident.counts and incident.component == component for incident in self.status.incidents)
+
+    def _due(self, spec: Spec, charge: Charge) -> bool:
+        """The back-off grows with the share of the budget that is gone."""
+        if charge.replica.run not in (None, charge.run):
+            return False
+        incident = next(incident for incident in self.status.incidents if incident.run == charge.run)
+        share = max(0, self._spent(incident.component) - 1) / max(1, spec.recovery.max_restarts)
+        return bool((self.now - incident.time).total_seconds() >= _LONGEST_BACK_OFF**share - 1)
+
+    def _report_obstacle(self) -> None:
+        condition, blocked = self.before.condition, obstacle(self.seen)
+        if blocked and not (self.status.last_fault and condition and condition.reason == blocked[1].reason):
+            self.note(*blocked)
+
+    def _follow_fill(self) -> None:
+        old = self.status.fill_gate
+        fill = self.status.fill_gate = overall_fill(self.seen, old)
+        if fill and fill.clamped_from and not (old and old.clamped_from):
+            message = (
+                f"spec.fillGate.target asks for {fill.clamped_from} requests, and a batch holds {fill.target}, "
+                "so the gate opens at that. Raise spec.gen.maxBatchSize and maxBatchTokens for more."
+            )
+            self._event("FillGateClamped", message, warning=True)
+        if fill and fill.state == "Open" and not (old and old.state == "Open"):
+            self._event("FillGateOpened", f"The fill gate opened with {fill.target} requests.")
+
+    def _conclude(self, verdict: Verdict) -> None:
+        status, earlier = self.status, {condition.type: condition for condition in self.before.conditions}
+        if verdict.phase in ("Failed", "Succeeded"):
+            self._event(verdict.phase, verdict.message, warning=verdict.phase == "Failed")
+        elif verdict.phase == "Ready" and self.before.phase not in ("Ready", "Filling"):
+            self._event("Ready", verdict.message)
+        status.phase, status.conditions = verdict.phase, []
+        for kind in get_args(ConditionType):
+            condition = Condition(
+                type=kind,
+                status="True" if kind == verdict.condition else "False",
+                reason=verdict.reason,
+                message=verdict.message,
+                last_transition_time=self.now.replace(microsecond=0),
+                observed_generation=self.seen.generation,
+            )
+            if kind in earlier and earlier[kind].status == condition.status:
+                condition.last_transition_time = earlier[kind].last_transition_time
+            status.conditions.append(condition)
+
+    def _counts(self, component: Component) -> Counts:
+        wanted, ready = self.seen.wanted.get(component, 0), self.seen.ready(component)
+        return Counts(replicas=wanted, ready=ready, summary=f"{ready}/{wanted}")
+
+    def _event(self, reason: str, message: str, *, warning: bool = False) -> None:
+        self.decision.events.append(Event(reason, message, warning))

@@ -1,0 +1,75 @@
+"""A deployment's status. It holds the policy's history too, so a supervisor keeps nothing else."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import Field
+
+from disagg_core.errors import Reason
+from disagg_core.spec import Component
+from disagg_core.worker_status import Fault, GateStatus, Record
+
+Phase = Literal["Pending", "Ready", "Filling", "Degraded", "Succeeded", "Failed"]
+ConditionType = Literal["Ready", "Reconciling", "Stalled"]
+
+
+class Condition(Record):
+    type: ConditionType
+    status: Literal["True", "False"]
+    reason: str
+    message: str
+    last_transition_time: datetime
+    observed_generation: int
+
+
+class Counts(Record):
+    replicas: int = 0
+    ready: int = 0
+    summary: str = "0/0"
+
+
+class LastFault(Fault):
+    worker: str | None = None
+    time: datetime
+
+
+class Incident(Record):
+    """A crash or a stall."""
+
+    run: str
+    """The container or process that it ended."""
+    component: Component
+    reason: Reason
+    time: datetime
+    counts: bool = True
+    """Against the budget. One that does not is kept while its run can be seen, so that it is counted once."""
+
+
+class Fill(GateStatus):
+    """All gates together."""
+
+    summary: str = ""
+
+
+class Status(Record):
+    observed_generation: int = -1
+    phase: Phase = "Pending"
+    conditions: list[Condition] = Field(default_factory=list)
+    url: str | None = None
+    ctx: Counts = Counts()
+    gen: Counts = Counts()
+    router: Counts = Counts()
+    restarts: int = 0
+    """Since the spec last changed."""
+    last_fault: LastFault | None = None
+    fill_gate: Fill | None = None
+    incidents: list[Incident] = Field(default_factory=list)
+
+    @property
+    def condition(self) -> Condition | None:
+        """The one that is true."""
+        return next((condition for condition in self.conditions if condition.status == "True"), None)
+
+    @property
+    def finished(self) -> bool:
+        return self.phase in ("Succeeded", "Failed")

@@ -1,0 +1,5 @@
+apiVersion: disagg.dev/v1alpha1
+kind: DisaggDeployment
+metadata: {name: smol}
+spec:
+  model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}
