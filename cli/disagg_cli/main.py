@@ -1,6 +1,7 @@
 """The commands and their options. Each imports what it needs, so that the others start quickly."""
 
 import asyncio
+import json
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -8,6 +9,8 @@ import yaml
 
 from disagg_cli.terminal import console, fail, read_manifest, read_manifests
 from disagg_core.spec import Device, DisaggDeployment
+from disagg_operator.pod_template import Defaults
+from disagg_operator.render import children
 
 if TYPE_CHECKING:
     from disagg_cli.local.deployment import LocalDeployment
@@ -39,11 +42,22 @@ def up(
 @app.command()
 def validate(file: File) -> None:
     """Check a manifest. Needs no cluster."""
-    from disagg_operator.render import Defaults, children
-
     for manifest in read_manifests(file):
-        _render(manifest, Defaults())
         console().print(f"{manifest.metadata.name} is valid.")
+
+
+@app.command()
+def render(
+    file: File,
+    image: Annotated[str, typer.Option(help="The router's image.")] = Defaults.image,
+    worker_image: Annotated[str, typer.Option(help="Unless spec.image is set.")] = Defaults.worker_image,
+    device: Annotated[Device, typer.Option(help="Unless spec.device is set.")] = Defaults.device,
+) -> None:
+    """Print the Kubernetes objects that the operator makes of a manifest. Needs no cluster."""
+    defaults = Defaults(image=image, worker_image=worker_image, device=device)
+    objects = [child for manifest in read_manifests(file) for child in children(manifest, defaults)]
+    unshared = json.loads(json.dumps(objects, default=str))  # or YAML would use anchors
+    typer.echo(yaml.safe_dump_all(unshared, sort_keys=False), nl=False)
 
 
 def _local(manifest: DisaggDeployment, port: int, log: int | None = None) -> "LocalDeployment":

@@ -52,6 +52,7 @@ async def up(deployment: LocalDeployment, console: Console) -> int:
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    console.print(f"Starting the router at {deployment.url}, and {len(deployment.workers)} workers.")
     async with deployment.running():
         supervising = asyncio.create_task(_supervise(deployment, console))
         signalled = asyncio.create_task(signals.get())
@@ -91,4 +92,5 @@ def _invitation(deployment: LocalDeployment) -> str:
     model = deployment.spec.model
     question = {"role": "user", "content": "What is the capital of France?"}
     body = json.dumps({"model": model.served_name or model.name, "messages": [question], "max_tokens": 64})
-    return f"curl {deployment.url}/v1/chat/completions -H 'Content-Type: application/json' -d {shlex.quote(body)}"
+    url = f"{deployment.url}/v1/chat/completions"
+    return shlex.join(["curl", url, "-H", "Content-Type: application/json", "-d", body])

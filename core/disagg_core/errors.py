@@ -61,7 +61,7 @@ class RequestError(Exception):
         self.code = code
         self.message = message
         self.param = param
-        self.final = final
+        self.final = final or code in GATE_FAILURES.values()
         """Whether a client's retry would do harm, or hide the cause."""
 
 

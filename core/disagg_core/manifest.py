@@ -34,7 +34,7 @@ class _Loader(yaml.SafeLoader):
 
 
 # To kubectl, as in JSON, a date is text.
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
 def load(source: bytes) -> list[DisaggDeployment]:

@@ -31,7 +31,8 @@ class Settings(Record):
 
     def to_environment(self) -> dict[str, str]:
         # Kubernetes expands $(NAME) in a variable's value, and JSON can spell the sign another way.
-        return {VARIABLE: self.model_dump_json(exclude_unset=True).replace("$", r"\u0024")}
+        unnamed = set() if "name" in self.model_fields_set else {"name"}  # a pod takes its own host name
+        return {VARIABLE: self.model_dump_json(exclude=unnamed).replace("$", r"\u0024")}
 
 
 class WorkerSettings(Settings):
@@ -64,7 +65,7 @@ class RouterSettings(Settings):
     queue_timeout: float
     fill_gate: FillGate | None = None
     gated_workers: int = 0
-    """How many workers must serve before a job's gates start their clocks."""
+    """With a fill gate, how many workers there are when none is missing."""
 
 
 def worker_settings(spec: Spec, role: Role, **placement: Any) -> WorkerSettings:

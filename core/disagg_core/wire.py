@@ -38,6 +38,8 @@ class Heartbeat:
     """The router's incarnation."""
     reached: str | None = None
     """The incarnation at this address that the router is ready to send work to."""
+    complete: bool = False
+    """Whether every worker serves, which starts the clock of a job's fill gate."""
 
 
 @dataclass(slots=True)

@@ -37,6 +37,9 @@ class Fault(Record):
     reason: Reason
     message: str
 
+    def about(self, worker: str | None) -> str:
+        return f"{worker}: {self.message}" if worker and not self.message.startswith(worker) else self.message
+
 
 class Blocks(Record):
     """The parts add up to the total."""

@@ -131,7 +131,7 @@ class Exchange(Response):
 
     async def _answer(self, generation: Generation) -> None:
         job = generation.job
-        shapes = Shapes(job, self.id, self._service.dispatcher.settings.served_name)
+        shapes = Shapes(job, self.id, self._service.dispatcher.settings)
         if job.body.stream:
             while deltas := await generation.read():
                 await self._write(b"".join(_event(chunk) for chunk in map(shapes.chunk, deltas) if chunk))

@@ -12,7 +12,7 @@ import aiohttp
 
 from disagg_cli.local.slot import HOST, Slot, reserve_port
 from disagg_core.settings import router_settings, worker_settings
-from disagg_core.spec import DisaggDeployment, Role, Spec
+from disagg_core.spec import COMPONENTS, DisaggDeployment, Role, Spec
 from disagg_core.supervision.health import can_serve
 from disagg_core.supervision.observation import Observation
 from disagg_core.supervision.policy import GRACE_SECONDS, Event, decide, releases
@@ -137,8 +137,8 @@ class LocalDeployment:
     def _observe(self) -> Observation:
         router = self.router.router
         reached = {worker.incarnation for worker in router.workers if worker.reached} if router else set()
-        wanted = {"router": 1} | {
-            role: self.spec.initial_replicas(role) for role in list[Role](["ctx", "gen"])
+        wanted = {
+            component: sum(slot.component == component for slot in self._slots) for component in COMPONENTS
         }
         return Observation(
             url=self.url, wanted=wanted, replicas=[slot.observe(reached) for slot in self._slots]

@@ -47,7 +47,7 @@ def _evidence(gen: WorkerStatus, timeout: float) -> Iterator[tuple[str, Fault]]:
     for entry in gen.quarantine:
         if entry.silent_seconds >= timeout:
             problem = (
-                f"A read by {gen.name} made no progress for {timeout:g} s (spec.recovery.stallTimeoutSeconds), "
-                f"and keeps {entry.blocks} KV blocks out of use."
+                f"A read by {gen.name} made no progress for {timeout:g} s "
+                f"(spec.recovery.stallTimeoutSeconds), and keeps {entry.blocks} KV blocks out of use."
             )
             yield entry.incarnation, Fault(reason=Reason.WORKER_STALLED, message=problem)

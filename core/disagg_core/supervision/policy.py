@@ -85,8 +85,7 @@ class _Turn:
             self._conclude(health(spec, self.seen, status, self.before))
 
     def note(self, worker: str | None, fault: Fault) -> Fault:
-        named = not worker or fault.message.startswith(worker)
-        message = fault.message if named else f"{worker}: {fault.message}"
+        message = fault.about(worker)
         self.status.last_fault = LastFault(reason=fault.reason, message=message, worker=worker, time=self.now)
         self._event(fault.reason, message, warning=True)
         return self.status.last_fault
@@ -152,7 +151,7 @@ class _Turn:
         fill = self.status.fill_gate = overall_fill(self.seen, old)
         if fill and fill.clamped_from and not (old and old.clamped_from):
             message = (
-                f"spec.fillGate.target asks for {fill.clamped_from} requests, and a batch holds {fill.target}, "
+                f"spec.fillGate.target is {fill.clamped_from} in all, and a batch holds {fill.target}, "
                 "so the gate opens at that. Raise spec.gen.maxBatchSize and maxBatchTokens for more."
             )
             self._event("FillGateClamped", message, warning=True)

@@ -40,6 +40,9 @@ class Job:
 
 def prepare(body: Body, vocabulary: Vocabulary, room: Room) -> Job:
     model, ends = room.model, set(room.model.eos_tokens)
+    if room.gated and not body.model_fields_set & {"max_tokens", "max_completion_tokens"}:
+        problem = "The fill gate must know that its batch fits, so a request has to give max_tokens."
+        raise RequestError(Code.INVALID_REQUEST, problem, "max_tokens")
     if isinstance(body, ChatBody):
         text = vocabulary.render([message.for_template() for message in body.messages])
         param, prompts = "messages", [_encode(text, vocabulary, room, "messages")]
@@ -52,8 +55,8 @@ def prepare(body: Body, vocabulary: Vocabulary, room: Room) -> Job:
     for prompt in prompts:
         if not prompt:
             raise RequestError(Code.INVALID_REQUEST, "The prompt is empty.", param)
-        if problem := room.refusal(len(prompt), body.token_limit):
-            raise RequestError(Code.CONTEXT_LENGTH_EXCEEDED, problem, param)
+        if refusal := room.refusal(len(prompt), body.token_limit):
+            raise RequestError(Code.CONTEXT_LENGTH_EXCEEDED, refusal, param)
         _check_ids(prompt, model.vocab_size, param)
     _check_ids(list(body.logit_bias), model.vocab_size, "logit_bias")
     _check_ids(body.stop_token_ids, model.vocab_size, "stop_token_ids")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from disagg_core.errors import Code, RequestError
+from disagg_core.settings import RouterSettings
 from disagg_router.api.job import Job
 from disagg_router.choice import Choice, Delta
 
@@ -41,9 +42,13 @@ def usage(job: Job, choices: Sequence[Choice]) -> Json:
 
 
 class Shapes:
-    def __init__(self, job: Job, response_id: str, model: str) -> None:
+    def __init__(self, job: Job, response_id: str, settings: RouterSettings) -> None:
         self._job = job
-        self._head = {"id": response_id, "created": int(time.time()), "model": model}
+        self._head = {"id": response_id, "created": int(time.time()), "model": settings.served_name}
+        if settings.fill_gate and settings.fill_gate.skip_context:
+            self._head["warning"] = (
+                "spec.fillGate.skipContext is set, so KV is noise and this text is meaningless."
+            )
         self._begun: set[int] = set()
 
     def response(self, deltas: list[Delta], choices: Sequence[Choice]) -> Json:

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import aiohttp
 from pydantic import ValidationError
@@ -43,10 +44,13 @@ class Attempt:
             self._outcome.set_result(outcome)
 
     async def _prefill_leg(self, ctx: Remote) -> None:
-        shared = {field.name: getattr(self._request, field.name) for field in dataclasses.fields(wire.Leg)}
+        shared: dict[str, Any] = {
+            field.name: getattr(self._request, field.name) for field in dataclasses.fields(wire.Leg)
+        }
+        shared["incarnation"] = ctx.status.incarnation
         ctx.legs += 1
         try:
-            await self._leg(ctx, "prefill", wire.Leg(**shared | {"incarnation": ctx.status.incarnation}))
+            await self._leg(ctx, "prefill", wire.Leg(**shared))
         finally:
             ctx.legs -= 1
 
@@ -56,7 +60,7 @@ class Attempt:
             if isinstance(request, wire.Generate)
             else wire.LEG.dump_json(request)
         )
-        worker.on_loss.add(self._end)
+        worker.open_legs.add(self._end)
         try:
             if not worker.reachable:  # since it was chosen, so no word of its loss may be left to come
                 raise ConnectionError
@@ -71,7 +75,7 @@ class Attempt:
         except ValidationError:
             self._end(worker.failure("sent something that the router cannot read."))
         finally:
-            worker.on_loss.remove(self._end)
+            worker.open_legs.remove(self._end)
 
     async def _follow(self, worker: Remote, response: aiohttp.ClientResponse) -> None:
         rest = b""

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, contextmanager
 
 from disagg_core.errors import Code, RequestError
 from disagg_core.settings import RouterSettings
-from disagg_core.wire import Failure
+from disagg_core.wire import HEARTBEAT_SECONDS, Failure
 from disagg_router.workers.placement import Need, Pair, Placement, Room
 from disagg_router.workers.pool import Pool
 
@@ -17,10 +17,10 @@ class Dispatcher:
     def __init__(self, settings: RouterSettings, pool: Pool) -> None:
         self.settings = settings
         self.pool = pool
-        self._placement = Placement(settings.local_prefill_fallback or not settings.disaggregated)
-        self._queue: OrderedDict[asyncio.Future[Pair], Need] = OrderedDict()
+        self._placement = Placement(settings.disaggregated, settings.local_prefill_fallback)
+        self._queue: OrderedDict[asyncio.Future[Pair | Failure], Need] = OrderedDict()
         self._admitted = 0
-        pool.on_change = self._advance
+        pool.on_change = self._on_heartbeat
 
     @property
     def queued(self) -> int:
@@ -28,6 +28,8 @@ class Dispatcher:
 
     def room(self) -> Room:
         """Raises unless a request could be served."""
+        if failure := self.pool.gates.failure:
+            raise RequestError(failure.code, failure.message)
         if room := self._placement.room(self.pool.workers, time.monotonic()):
             return room
         raise RequestError(Code.NO_WORKERS, f"No worker can serve now. {self.pool.why_not()}")
@@ -55,26 +57,41 @@ class Dispatcher:
     @asynccontextmanager
     async def place(self, need: Need, after: Failure | None) -> AsyncIterator[Pair]:
         """A place on a GEN. A request that comes back `after` a failure has had its wait, and goes first."""
-        ticket: asyncio.Future[Pair] = asyncio.Future()
+        ticket: asyncio.Future[Pair | Failure] = asyncio.Future()
         self._queue[ticket] = need
         self._queue.move_to_end(ticket, last=after is None)
         try:
             self._advance()
-            if not ticket.done():
-                await asyncio.wait([ticket], timeout=self.settings.queue_timeout)
-            if not ticket.done():
-                raise self._timed_out(need, after)
-            yield ticket.result()
+            while not ticket.done():
+                gated = self.pool.gates.closed  # then the gate's own clock bounds the wait
+                await asyncio.wait(
+                    [ticket], timeout=HEARTBEAT_SECONDS if gated else self.settings.queue_timeout
+                )
+                if not (ticket.done() or gated or self.pool.gates.closed):
+                    raise self._timed_out(need, after)
+            if isinstance(answer := ticket.result(), Failure):
+                raise RequestError(answer.code, answer.message)
+            yield answer
         finally:
             self._queue.pop(ticket, None)
-            if ticket.done():
-                ticket.result().gen.legs -= 1
+            if ticket.done() and isinstance(pair := ticket.result(), Pair):
+                pair.gen.legs -= 1
                 self._advance()
 
+    def _on_heartbeat(self) -> None:
+        if self.settings.fill_gate and (failure := self.pool.gates.update(self.pool.workers)):
+            for worker in self.pool.workers:
+                if worker.gate_closed:
+                    worker.fail_legs(failure)
+        self._advance()
+
     def _advance(self) -> None:
+        while self._queue and self.pool.gates.failure:
+            self._queue.popitem()[0].set_result(self.pool.gates.failure)
         if not self._queue:
             return
-        workers, now, placed = self.pool.workers, time.monotonic(), []
+        workers, now = self.pool.workers, time.monotonic()
+        placed: list[asyncio.Future[Pair | Failure]] = []
         free = sum(max(0, gen.places - gen.legs) for gen in self._placement.usable(workers))
         for ticket, need in self._queue.items():
             if len(placed) == free:

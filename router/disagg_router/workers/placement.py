@@ -17,6 +17,8 @@ class Room:
     model: LoadedModel
     gen_tokens: int
     ctx_tokens: int | None
+    gated: bool = False
+    """Whether a fill gate is closed."""
 
     def refusal(self, prompt: int, output: int | None) -> str | None:
         asked = f"The prompt has {prompt} tokens" + (f" and {output} more are asked for" if output else "")
@@ -47,13 +49,17 @@ class Pair(NamedTuple):
 
 @dataclass(frozen=True)
 class Placement:
-    local_prefill: bool
-    """Whether GEN may prefill for itself."""
+    disaggregated: bool
+    fallback: bool
+
+    def may_prefill(self, gen: Remote) -> bool:
+        """For itself. Behind a closed gate it runs no forward pass."""
+        return not self.disaggregated or (self.fallback and not gen.gate_closed)
 
     def usable(self, workers: Sequence[Remote]) -> list[Remote]:
         """The GEN workers that could serve a request."""
         gens = [worker for worker in workers if worker.serving and worker.status.role == "gen"]
-        return [gen for gen in gens if self.local_prefill or _contexts(gen, workers)]
+        return [gen for gen in gens if self.may_prefill(gen) or _contexts(gen, workers)]
 
     def room(self, workers: Sequence[Remote], now: float) -> Room | None:
         """For the model that a new request would most likely get."""
@@ -63,7 +69,7 @@ class Placement:
         alike = [gen for gen in gens if gen.status.fingerprint == best.status.fingerprint]
         largest = max(alike, key=lambda gen: gen.max_length)
         ctx_tokens = max((ctx.pool_tokens for ctx in _contexts(best, workers)), default=None)
-        return Room(largest.model, largest.pool_tokens, ctx_tokens)
+        return Room(largest.model, largest.pool_tokens, ctx_tokens, any(gen.gate_closed for gen in gens))
 
     def candidates(self, need: Need, workers: Sequence[Remote]) -> list[Remote]:
         """The GEN workers that could serve this one, now or once they have a place."""
@@ -79,10 +85,10 @@ class Placement:
         free = [gen for gen in self.candidates(need, workers) if gen.legs < gen.places]
         if not free:
             return None
-        gen = min(free, key=lambda gen: (gen in need.failed, _rank(gen, now)))
+        gen = min(free, key=lambda gen: (not gen.gate_closed, gen in need.failed, _rank(gen, now)))
         # CTX computes all but the last token. Only a resumed stream can have outgrown every CTX.
         contexts = [ctx for ctx in _contexts(gen, workers) if 0 < need.known_tokens - 1 <= ctx.max_length]
-        if self.local_prefill:
+        if self.may_prefill(gen):
             contexts = [ctx for ctx in contexts if ctx not in need.failed and not _late(ctx, now)]
         return Pair(gen, min(contexts, key=lambda ctx: (ctx in need.failed, _rank(ctx, now)), default=None))
 
@@ -99,4 +105,5 @@ def _late(worker: Remote, now: float) -> bool:
 
 
 def _rank(worker: Remote, now: float) -> tuple[bool, int, float]:
-    return _late(worker, now), worker.legs + worker.other_legs, worker.last_chosen
+    others = 0 if worker.gate_closed else worker.other_legs  # a gate has one router
+    return _late(worker, now), worker.legs + others, worker.last_chosen

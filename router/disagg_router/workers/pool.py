@@ -16,6 +16,7 @@ from disagg_core import wire
 from disagg_core.settings import WORKER_PORT, RouterSettings
 from disagg_core.worker_status import LoadedModel, WorkerStatus, mismatches
 from disagg_router.text.vocabulary import Vocabulary
+from disagg_router.workers.gates import Gates
 from disagg_router.workers.remote import Remote
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ class Pool:
         self.session = session
         self.vocabularies: dict[str, Vocabulary] = {}
         self.on_change: Callable[[], None] = lambda: None
+        self.gates = Gates(settings.gated_workers)
         self._settings = settings
         self._candidates = set(settings.worker_urls)
         self._followed: set[str] = set()
@@ -84,7 +86,7 @@ class Pool:
         while url in self._candidates or url in self._workers:
             worker = self._workers.get(url)
             reached = worker.status.incarnation if worker and worker.readable else None
-            body = wire.HEARTBEAT.dump_json(wire.Heartbeat(self.incarnation, reached))
+            body = wire.HEARTBEAT.dump_json(wire.Heartbeat(self.incarnation, reached, self.gates.complete))
             try:
                 async with (
                     asyncio.timeout(timeout),
@@ -125,8 +127,7 @@ class Pool:
         failure = worker.failure(problem)
         if worker.died:
             log.warning("%s", failure.message)
-        for tell in list(worker.on_loss):
-            tell(failure)
+        worker.fail_legs(failure)
 
     async def _load_vocabulary(self, url: str, model: LoadedModel) -> None:
         identity = model.identity.tokenizer
@@ -160,10 +161,14 @@ async def _resolve(service: str) -> set[str]:
 
 def _describe(status: WorkerStatus) -> str:
     if status.fault:
-        return f"{status.name}: {status.fault.message}"
+        return status.fault.about(status.name)
     activity = status.progress.activity if status.progress else status.state
     return f"{status.name}: {activity}."
 
 
 def _last_seen(status: WorkerStatus) -> str:
-    return _describe(status) if status.fault else f"{status.name} was the last to stop answering."
+    if status.fault:
+        return _describe(status)
+    if status.fill_gate and status.fill_gate.result and status.state == "Draining":
+        return f"{status.name} has run its fill gate's batch, and was released."
+    return f"{status.name} was the last to stop answering."

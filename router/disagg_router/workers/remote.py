@@ -21,7 +21,10 @@ class Remote:
     other_legs: int = 0
     """From other routers, at the last heartbeat."""
     last_chosen: float = 0.0
-    on_loss: set[Callable[[Failure], None]] = field(default_factory=set)
+    gate_failures: int = 0
+    """How many the router has acted on."""
+    open_legs: set[Callable[[Failure], None]] = field(default_factory=set)
+    """Each fails an attempt that has a leg here."""
 
     @property
     def serving(self) -> bool:
@@ -39,7 +42,16 @@ class Remote:
         return self.status.model
 
     @property
+    def gate_closed(self) -> bool:
+        return self.status.fill_gate is not None and self.status.fill_gate.state != "Open"
+
+    @property
     def pool_tokens(self) -> int:
+        gate = self.status.fill_gate
+        if gate and self.gate_closed and self.status.blocks.total < gate.target:
+            return (
+                self.model.max_length
+            )  # no request is too long for it: none would fit, as the gate will say
         return self.status.blocks.total * self.model.identity.block_size
 
     @property
@@ -49,7 +61,12 @@ class Remote:
     @property
     def places(self) -> int:
         """How many legs this router may have open on a GEN."""
-        return self.status.max_batch_size
+        gate = self.status.fill_gate
+        return gate.target if gate and not gate.result else self.status.max_batch_size
+
+    def fail_legs(self, failure: Failure) -> None:
+        for fail in list(self.open_legs):
+            fail(failure)
 
     def peer(self) -> Peer:
         return Peer(self.status.name, self.status.url, self.status.incarnation)

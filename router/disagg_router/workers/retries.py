@@ -23,7 +23,7 @@ class Retries:
         """Raises if the failure is final."""
         self.last = failure
         self._in_a_row += 1
-        if not failure.code.retryable or self._in_a_row > self._limit:
+        if not failure.code.retryable or self._in_a_row > self._limit or pair.gen.gate_closed:
             raise RequestError(failure.code, failure.message)
         self._were_working.update(working)
         if failure.code in (Code.GEN_FAILED, Code.WORKER_STALLED):

@@ -7,6 +7,7 @@ from disagg_core.wire import HEARTBEAT_SECONDS, Generate
 from disagg_worker.engine.channel import Channel
 from disagg_worker.engine.messages import (
     Abort,
+    ArmGate,
     Command,
     Confirmed,
     Counters,
@@ -17,6 +18,7 @@ from disagg_worker.engine.messages import (
 )
 from disagg_worker.model.executor import Executor
 from disagg_worker.model.sampler import sample
+from disagg_worker.scheduling.gated import GatedScheduler
 from disagg_worker.scheduling.scheduler import Scheduler
 from disagg_worker.scheduling.sequence import Generation, Prefill
 from disagg_worker.scheduling.step import StepPlan, StepResult
@@ -31,7 +33,8 @@ class Engine:
         self._scheduler = scheduler
         self._executor = executor
         self._reads = reads
-        self._counters = Counters()
+        self._gate = scheduler.gate if isinstance(scheduler, GatedScheduler) else None
+        self._counters = Counters(fill_gate=self._gate.status if self._gate else None)
 
     def run(self) -> NoReturn:
         scheduler, plan = self._scheduler, None
@@ -79,6 +82,8 @@ class Engine:
                 scheduler.remove(attempt)
             case Abort(attempt):
                 self._counters.aborts += scheduler.remove(attempt)
+            case ArmGate() if self._gate:
+                self._gate.arm()
 
     def _poll_reads(self) -> None:
         if self._reads is None:

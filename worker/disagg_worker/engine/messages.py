@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from disagg_core.wire import Generate, Offer, Pool
-from disagg_core.worker_status import Blocks, Fault, LoadedModel, Progress, Quarantine
+from disagg_core.worker_status import Blocks, Fault, GateStatus, LoadedModel, Progress, Quarantine
 from disagg_worker.scheduling.scheduler import Event
 
 HEADER = struct.Struct("<I")
@@ -42,6 +42,11 @@ class EndLease:
 
 
 @dataclass(slots=True)
+class ArmGate:
+    pass
+
+
+@dataclass(slots=True)
 class Loading:
     progress: Progress
     fault: Fault | None = None
@@ -65,6 +70,7 @@ class Counters:
     kv_bytes_read: int = 0
     blocks: Blocks = field(default_factory=Blocks)
     quarantine: list[Quarantine] = field(default_factory=list)
+    fill_gate: GateStatus | None = None
 
 
 @dataclass(slots=True)
@@ -75,7 +81,7 @@ class Report:
     counters: Counters
 
 
-Command = Generate | StartPrefill | Offered | Confirmed | Abort | EndLease
+Command = Generate | StartPrefill | Offered | Confirmed | Abort | EndLease | ArmGate
 Update = Loading | Loaded | Report | Fault
 
 

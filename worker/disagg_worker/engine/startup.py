@@ -1,5 +1,6 @@
 """From settings to an engine that is warm and ready to serve."""
 
+import dataclasses
 import itertools
 import time
 from collections.abc import Callable
@@ -23,6 +24,8 @@ from disagg_worker.model.executor import CudaGraphs, Executor
 from disagg_worker.model.sampler import sample
 from disagg_worker.model.transformer import Transformer
 from disagg_worker.model.weights import RandomWeights, StoredWeights, Weights
+from disagg_worker.scheduling.gate import Gate
+from disagg_worker.scheduling.gated import GatedScheduler
 from disagg_worker.scheduling.scheduler import Limits, Scheduler
 
 T = TypeVar("T")
@@ -72,10 +75,21 @@ def start(settings: WorkerSettings, incarnation: str, channel: Channel) -> Engin
         max_length=config.max_length,
         eos_tokens=config.eos_tokens,
     )
-    engine = Engine(channel, Scheduler(settings.name, limits), executor, reads)
+    engine = Engine(channel, _scheduler(settings, incarnation, limits, executor), executor, reads)
     engine.report()
     channel.send(Loaded(loaded, model.backend.name, folder, reads.pool if reads else None))
     return engine
+
+
+def _scheduler(settings: WorkerSettings, incarnation: str, limits: Limits, executor: Executor) -> Scheduler:
+    if not (wanted := settings.fill_gate):
+        return Scheduler(settings.name, limits)
+    if wanted.skip_context:
+        executor.fill_with_noise()
+        limits = dataclasses.replace(limits, prefix_caching=False)
+    gate = Gate(settings.name, incarnation, wanted, min(limits.max_batch_size, limits.max_batch_tokens))
+    epoch = time.time() - time.monotonic()
+    return GatedScheduler(settings.name, limits, gate, skip_context=wanted.skip_context, epoch=epoch)
 
 
 def _from_hub(fetch: Callable[[], T], channel: Channel) -> T:

@@ -6,6 +6,7 @@ was held throughout, without waiting for the step that the engine is in.
 
 import asyncio
 import contextlib
+from typing import Any
 
 import aiohttp
 from aiohttp import web
@@ -46,7 +47,8 @@ async def _lease(
     release = asyncio.create_task(socket.receive())
     held = False
     try:
-        await asyncio.wait([release, leg.outcome], return_when=asyncio.FIRST_COMPLETED)
+        endings: list[asyncio.Future[Any]] = [release, leg.outcome]
+        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         held = not leg.outcome.done() and release.result().data == wire.RELEASE.dump_json(wire.Release())
     finally:
         offering.cancel()

@@ -53,9 +53,7 @@ class Routes:
         return web.json_response(text=self._worker.status(f"http://{request.host}").model_dump_json())
 
     async def _heartbeat(self, request: web.Request) -> web.Response:
-        heartbeat = await _body(request, wire.HEARTBEAT)
-        self._worker.legs.heard_from(heartbeat.router, time.monotonic())
-        self._worker.reached |= heartbeat.reached == self._worker.incarnation
+        self._worker.heard(await _body(request, wire.HEARTBEAT))
         return await self._status(request)
 
     async def _tokenizer(self, request: web.Request) -> web.Response:

@@ -8,17 +8,19 @@ from pathlib import Path
 
 from disagg_core import process, wire
 from disagg_core.deadline import ProgressDeadline
-from disagg_core.errors import ROLE_FAILED, Code, Reason
+from disagg_core.errors import GATE_FAILURES, ROLE_FAILED, Code, Reason
 from disagg_core.settings import WorkerSettings
-from disagg_core.worker_status import Fault, Progress, State, WorkerStatus
-from disagg_worker.engine.messages import Counters, Loaded, Loading, Report
+from disagg_core.worker_status import Fault, GateFailure, Progress, State, WorkerStatus
+from disagg_worker.engine.messages import ArmGate, Counters, Loaded, Loading, Report
 from disagg_worker.front.engine_process import EngineProcess
 from disagg_worker.front.legs import Legs
+from disagg_worker.front.memory import oom_kills
 
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.1
 _NOTICE_SECONDS = 1  # for every router to hear that the worker drains
+_LAST_WORD_SECONDS = 3 * wire.HEARTBEAT_SECONDS  # for every router to hear of a fault
 _LINGER_SECONDS = 10  # for a supervisor to read the fault. If none acts, exiting lets the kubelet.
 
 
@@ -38,6 +40,8 @@ class Worker:
         self._counters = Counters()
         self._engine_clock = ProgressDeadline(settings.stall_timeout)
         self._draining_since: float | None = None
+        self._down_since = 0.0
+        self._arm_gate = bool(settings.fill_gate and settings.fill_gate.once)
 
     @property
     def working(self) -> bool:
@@ -66,10 +70,20 @@ class Worker:
             kv_bytes_read=counters.kv_bytes_read,
             blocks=counters.blocks,
             quarantine=counters.quarantine if self.working else [],
+            fill_gate=counters.fill_gate,
             fault=self.fault,
         )
 
+    def heard(self, heartbeat: wire.Heartbeat) -> None:
+        self.legs.heard_from(heartbeat.router, time.monotonic())
+        self.reached |= heartbeat.reached == self.incarnation
+        if self._arm_gate and heartbeat.complete and self.reached:
+            self._arm_gate = False
+            self.engine.send(ArmGate())
+
     def failure(self, problem: str) -> wire.Failure:
+        if isinstance(self.fault, GateFailure):
+            return wire.Failure(GATE_FAILURES[self.fault.reason], self.fault.message)
         code = Code.WORKER_STALLED if self.state == "Stalled" else ROLE_FAILED[self.settings.role]
         return wire.Failure(code, f"{self.settings.name}: {problem}")
 
@@ -78,10 +92,12 @@ class Worker:
             log.info("Draining %d requests.", len(self.legs))
             self.state, self._draining_since = "Draining", time.monotonic()
         elif self.state != "Draining":
-            self._exit(0)
+            wait = max(0, self._down_since + _LAST_WORD_SECONDS - time.monotonic())
+            asyncio.get_running_loop().call_later(wait, self._exit, 0)
 
     async def listen(self) -> None:
         """Hands on what the engine says, for as long as it lives."""
+        earlier_kills = oom_kills()
         async for update in self.engine.updates():
             match update:
                 case Report():
@@ -90,6 +106,8 @@ class Worker:
                     for attempt, event in update.events:
                         if leg := self.legs.get(attempt):
                             leg.tell(event)
+                    if (gate := update.counters.fill_gate) and gate.state == "Failed" and gate.failure:
+                        self._go_down("Failed" if gate.failure.reason.incurable else "Stalled", gate.failure)
                 case Loading():
                     if update.fault and update.fault != self.fault:
                         log.warning("%s Trying again.", update.fault.message)
@@ -103,7 +121,13 @@ class Worker:
                 case Fault():
                     self._go_down("Failed", update)
         ending = process.describe_exit(await self.engine.wait())
-        self._go_down("Failed", Fault(reason=Reason.CRASHED, message=f"The engine {ending}."))
+        fault = Fault(reason=Reason.CRASHED, message=f"The engine {ending}.")
+        if oom_kills() > earlier_kills:
+            limit = f"spec.{self.settings.role}.resources.limits.memory"
+            fault = Fault(
+                reason=Reason.OUT_OF_MEMORY, message=f"The engine ran out of memory. Raise {limit}."
+            )
+        self._go_down("Failed", fault)
 
     async def watch(self) -> None:
         """Holds the engine, the routers and a drain to their deadlines."""
@@ -130,6 +154,9 @@ class Worker:
         self.engine.kill()  # which also ends the reads that peers have in flight from it
 
     def _continue_drain(self, elapsed: float) -> None:
+        if (gate := self._counters.fill_gate) and gate.state != "Open":
+            for leg in self.legs:
+                leg.tell(self.failure("it is shutting down, so its fill gate will not open."))
         if elapsed >= min(_NOTICE_SECONDS, self.settings.drain_seconds) and not self.legs:
             self._exit(0)
         elif elapsed >= self.settings.drain_seconds:
@@ -142,6 +169,7 @@ class Worker:
             return
         log.error("%s: %s", fault.reason, fault.message)
         self.state, self.fault, self._progress = state, fault, None
+        self._down_since = time.monotonic()
         if self.settings.last_words:
             Path(self.settings.last_words).write_text(fault.model_dump_json())
         for leg in self.legs:

@@ -93,6 +93,11 @@ class Executor:
         if self.model.device.type == "cuda":
             torch.cuda.current_stream().synchronize()
 
+    @torch.inference_mode()
+    def fill_with_noise(self) -> None:
+        """Makes every block safe to attend to without a prefill. Fresh memory may hold a NaN."""
+        self._cache.copy_(torch.randn_like(self._cache[0]))
+
     def warm_up(self, tokens: int) -> None:
         """Runs a decode and a step of this many prompt tokens, so that no request waits for a compile."""
         self.run([self._padding], [0])

@@ -10,6 +10,7 @@ from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils.tqdm import disable_progress_bars
 from tqdm import tqdm
 
 from disagg_core.errors import Reason, WorkerError
@@ -31,7 +32,7 @@ def locate(model: Model) -> Path:
             raise WorkerError(Reason.INVALID_MODEL, f"spec.model.name: there is no directory {folder}.")
     else:
         with _hub_faults(model):
-            hub.utils.disable_progress_bars()
+            disable_progress_bars()
             folder = Path(
                 hub.snapshot_download(model.name, revision=model.revision, allow_patterns=_SMALL_FILES)
             )

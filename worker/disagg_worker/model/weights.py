@@ -2,7 +2,7 @@
 
 import zlib
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -22,7 +22,7 @@ class Weights(Protocol):
 class StoredWeights:
     def __init__(self, paths: list[Path], dtype: torch.dtype, device: torch.device) -> None:
         self._dtype, self._device = dtype, device
-        self._files = {}
+        self._files: dict[str, Any] = {}
         for path in paths:
             try:
                 file = safe_open(path, "pt")

@@ -67,6 +67,9 @@ class Reads:
     def pending_for(self, owner: str) -> bool:
         return owner in self._by_owner
 
+    def oldest_peer(self) -> Peer | None:
+        return next((read.peer for read in self._pending.values()), None)
+
     def abandon(self, owner: str) -> list[int]:
         abandoned = sorted(self._by_owner.pop(owner, ()))
         for read_id in abandoned:

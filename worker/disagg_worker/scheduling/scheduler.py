@@ -205,15 +205,19 @@ class Scheduler:
             if sequence.prefilled:
                 sequence.prefilled.cached_tokens = sequence.computed
                 sequence.prefilled.queue += sequence.lap(now)
-            if isinstance(sequence, Generation):
-                if sequence.source and sequence.computed < reusable:
-                    sequence.offered = len(prefix)
-                    self.events.append((sequence.id, Subscribe(sequence.id, len(prefix))))
-                    continue
-                sequence.source = None
-            self.running[sequence.id] = sequence
-            if isinstance(sequence, Prefill):
-                self._offer(sequence, now)
+            self._begin(sequence, now)
+
+    def _begin(self, sequence: Sequence, now: float) -> None:
+        """A sequence that has just got its blocks waits for KV, or runs."""
+        if isinstance(sequence, Generation):
+            if sequence.source and sequence.computed < len(sequence.tokens) - 1:
+                sequence.offered = sequence.published
+                self.events.append((sequence.id, Subscribe(sequence.id, sequence.offered)))
+                return
+            sequence.source = None
+        self.running[sequence.id] = sequence
+        if isinstance(sequence, Prefill):
+            self._offer(sequence, now)
 
     # The parts of a finished step
 

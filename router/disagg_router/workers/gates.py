@@ -1,0 +1,33 @@
+"""What the router makes of its workers' fill gates."""
+
+from collections.abc import Sequence
+
+from disagg_core.errors import GATE_FAILURES
+from disagg_core.wire import Failure
+from disagg_router.workers.remote import Remote
+
+
+class Gates:
+    def __init__(self, expected_workers: int) -> None:
+        self.closed = False
+        """Whether any is."""
+        self.complete = False
+        """Whether every worker serves."""
+        self.failure: Failure | None = None
+        """Given to later requests until the worker to blame is replaced, so that retries do not hide it."""
+        self._expected_workers = expected_workers
+        self._culprit = ""
+
+    def update(self, workers: Sequence[Remote]) -> Failure | None:
+        """Returns a failure that is new."""
+        self.closed = any(worker.gate_closed for worker in workers)
+        self.complete = sum(worker.serving for worker in workers) >= self._expected_workers
+        news = None
+        for worker in workers:
+            gate = worker.status.fill_gate
+            if gate and gate.failure and gate.failure.number > worker.gate_failures:
+                worker.gate_failures, self._culprit = gate.failure.number, gate.failure.culprit
+                news = self.failure = Failure(GATE_FAILURES[gate.failure.reason], gate.failure.message)
+        if self.complete and all(worker.status.incarnation != self._culprit for worker in workers):
+            self.failure = None
+        return news

@@ -1,0 +1,131 @@
+"""The scheduler behind a fill gate, which also times the batch that the gate lets through."""
+
+from datetime import UTC, datetime
+
+import numpy as np
+
+from disagg_core.errors import GATE_FAILURES
+from disagg_core.wire import Failure, Peer
+from disagg_core.worker_status import GateFailure, GateResult, StepTimes
+from disagg_worker.scheduling.gate import Fill, Gate, Pool
+from disagg_worker.scheduling.scheduler import Limits, Scheduler
+from disagg_worker.scheduling.sequence import Generation, Sequence
+from disagg_worker.scheduling.step import StepPlan, StepResult
+
+
+class GatedScheduler(Scheduler):
+    def __init__(self, name: str, limits: Limits, gate: Gate, *, skip_context: bool, epoch: float) -> None:
+        """`epoch` is the Unix time at which `now` was 0."""
+        super().__init__(name, limits)
+        self.gate = gate
+        self._skip_context, self._epoch = skip_context, epoch
+        # The router sends no more than the target, but a new leg can overtake the closing of an old one.
+        self._outside: dict[str, Sequence] = {}
+        self._gave_up_on: Peer | None = None
+        self._now = 0.0
+        self._batch: set[str] = set()
+        self._last_step = 0.0
+        self._step_seconds: list[float] = []
+
+    def add(self, sequence: Sequence, now: float) -> None:
+        assert isinstance(sequence, Generation)
+        gate = self.gate
+        if self._skip_context:
+            sequence.source, sequence.stop_tokens = None, frozenset()
+        if not gate.closed:
+            super().add(sequence, now)
+        elif gate.status.state == "Failed" and gate.status.failure:
+            self._refuse(sequence.id, gate.status.failure)
+        elif len(self.sequences) >= gate.status.target:
+            self._outside[sequence.id] = sequence
+        elif failure := self._shortage(sequence):
+            self._refuse(sequence.id, failure)
+            self._fail_all(failure)
+        else:
+            super().add(sequence, now)
+            if sequence.id in self.sequences:
+                self._progress()
+
+    def remove(self, sequence_id: str) -> bool:
+        sequence = self.sequences.get(sequence_id)
+        # A request that gives up on a silent CTX leaves a gap, for which GEN is not to blame either.
+        if isinstance(sequence, Generation) and self._now - sequence.since >= self.limits.peer_timeout / 2:
+            self._gave_up_on = sequence.source or self._gave_up_on
+        return self._outside.pop(sequence_id, None) is not None or super().remove(sequence_id)
+
+    def read_ended(self, read_id: int, error: str | None, now: float) -> None:
+        super().read_ended(read_id, error, now)
+        if not error:
+            self._progress()
+
+    def plan(self, now: float) -> StepPlan | None:
+        gate, self._now = self.gate, now
+        while self._outside and not (gate.closed and len(self.sequences) >= gate.status.target):
+            self.add(self._outside.pop(next(iter(self._outside))), now)
+        plan = super().plan(now)
+        if gate.closed:
+            if failure := gate.advance(self._fill(), now):
+                self._fail_all(failure)
+            if gate.closed:
+                return None
+            self._batch, self._last_step = set(self.sequences), now
+        self._close_batch(now)
+        return plan
+
+    def finish(self, plan: StepPlan, result: StepResult, now: float) -> None:
+        if self._batch:
+            if len(plan.rows[-1].tokens) == 1 and {row.id for row in plan.rows} == self._batch:
+                self._step_seconds.append(now - self._last_step)
+            self._last_step = now
+        super().finish(plan, result, now)
+
+    def _begin(self, sequence: Sequence, now: float) -> None:
+        self._progress()
+        if self._skip_context:  # whatever the blocks hold stands in for the prompt's KV
+            sequence.computed = len(sequence.tokens) - 1
+        super()._begin(sequence, now)
+
+    def _progress(self) -> None:
+        self.gate.progress()
+        self._gave_up_on = None
+
+    def _shortage(self, newcomer: Generation) -> GateFailure | None:
+        """A request that is merely too long for the pool is refused alone, unless no batch could ever fit."""
+        pool = Pool(self.limits.blocks, self.limits.block_size)
+        if self._refusal(newcomer) and pool.blocks >= self.gate.status.target:
+            return None
+        batch = [
+            sequence for sequence in (*self.sequences.values(), newcomer) if isinstance(sequence, Generation)
+        ]
+        return self.gate.check_fit([self._blocks_for(sequence.max_length) for sequence in batch], pool)
+
+    def _fill(self) -> Fill:
+        admitted = [
+            s for s in self.sequences.values() if isinstance(s, Generation) and s.id not in self.waiting
+        ]
+        owing = [sequence.source for sequence in admitted if sequence.source]
+        waits_on = next(iter(owing), None) or self.reads.oldest_peer() or self._gave_up_on
+        return Fill(len(self.waiting), len(owing), len(self.running), len(self.reads), waits_on)
+
+    def _fail_all(self, failure: GateFailure) -> None:
+        for sequence_id in [*self.sequences, *self._outside]:
+            self.remove(sequence_id)
+            self._refuse(sequence_id, failure)
+        self._gave_up_on = None
+
+    def _refuse(self, sequence_id: str, failure: GateFailure) -> None:
+        self.events.append((sequence_id, Failure(GATE_FAILURES[failure.reason], failure.message)))
+
+    def _close_batch(self, now: float) -> None:
+        if not self._batch or not self._batch.isdisjoint(self.sequences):
+            return
+        size, seconds, self._batch = len(self._batch), self._step_seconds, set()
+        p50, p90, p99, longest = (np.percentile(seconds or [0], [50, 90, 99, 100]) * 1000).round(3).tolist()
+        self.gate.status.result = GateResult(
+            time=datetime.fromtimestamp(round(self._epoch + now), UTC),
+            batch_size=size,
+            fill_seconds=round(self.gate.fill_seconds, 3),
+            steps=len(seconds),
+            decode_tokens_per_second=round(size * len(seconds) / sum(seconds), 1) if seconds else 0,
+            step_milliseconds=StepTimes(p50=p50, p90=p90, p99=p99, max=longest),
+        )
