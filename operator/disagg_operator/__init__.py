@@ -1,0 +1,1 @@
+"""Turns a DisaggDeployment into its children, watches them, and writes its status."""

@@ -1,0 +1,44 @@
+# Two targets: `router`, which also runs the operator and the command line, and `worker`.
+# PIP_CERT and PIP_FIND_LINKS are for builds behind a proxy, or with wheels at hand.
+ARG BASE=python:3.11-slim-bookworm
+
+FROM ${BASE} AS base
+ARG PIP_CERT PIP_FIND_LINKS
+ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore PYTHONUNBUFFERED=1
+RUN useradd --uid 65532 --home-dir /tmp --no-log-init disagg
+# Dependencies have layers of their own, so that a change of our code rebuilds little.
+COPY pyproject.toml constraints.txt scripts/install-dependencies /build/
+RUN /build/install-dependencies /build
+
+FROM base AS wheel
+ARG PIP_CERT PIP_FIND_LINKS
+COPY pyproject.toml README.md /source/
+COPY core /source/core
+COPY worker /source/worker
+COPY router /source/router
+COPY operator /source/operator
+COPY cli /source/cli
+RUN pip wheel --quiet --no-deps --wheel-dir /wheel /source
+
+FROM base AS worker
+ARG PIP_CERT PIP_FIND_LINKS
+# Triton compiles a launcher in C when it first runs a kernel. Debian's Python has its headers apart.
+RUN apt-get -qq update \
+ && apt-get -qq install -y --no-install-recommends gcc libc6-dev $(test -e /usr/bin/python3 && echo python3-dev) >/dev/null \
+ && rm -rf /var/lib/apt/lists/*
+# cuda or cpu
+ARG DEVICE=cuda
+RUN /build/install-dependencies /build "$DEVICE" worker
+COPY --from=wheel /wheel /build/wheel
+RUN pip install --quiet --no-deps /build/wheel/*.whl
+# The root filesystem is read-only in a pod, and /tmp is a volume.
+ENV HOME=/tmp TRITON_CACHE_DIR=/tmp/triton HF_HOME=/tmp/huggingface NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 65532
+CMD ["python", "-m", "disagg_worker"]
+
+FROM base AS router
+COPY --from=wheel /wheel /build/wheel
+RUN pip install --quiet --no-deps /build/wheel/*.whl
+ENV HOME=/tmp
+USER 65532
+CMD ["disagg", "--help"]

@@ -1,0 +1,48 @@
+PYTHON ?= python3
+CLUSTER ?= kind
+MANIFEST ?= examples/smol.yaml
+PORT ?= 8000
+export CLUSTER
+
+BIN := .venv/bin
+DEVICE := $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
+
+.PHONY: run install test lint generate deploy e2e gpu-check bench
+
+run: install
+	$(BIN)/disagg up -f $(MANIFEST) --port $(PORT)
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit("disagg needs Python 3.11 or later: make PYTHON=python3.12" if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv .venv
+	PATH="$(CURDIR)/$(BIN):$$PATH" scripts/install-dependencies . $(DEVICE) worker dev
+	$(BIN)/python -m pip install --quiet --no-deps --editable .
+	@touch $@
+
+test: install
+	$(BIN)/python -m pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+generate: install
+	$(BIN)/python -m disagg_operator.crd
+
+deploy:
+	scripts/deploy
+
+e2e: install deploy
+	$(BIN)/python -c 'from tests.support.models import smol_folder; smol_folder()'
+	scripts/in-cluster $(BIN)/python -m pytest tests/e2e
+
+# Installs nothing: it runs on .venv if there is one, or else on the machine's own Python and torch.
+gpu-check:
+	scripts/gpu-check
+
+bench: install
+	$(BIN)/python -m benchmarks.throughput

@@ -1,0 +1,610 @@
+{{- if .Values.crd.install }}
+# Generated from core/disagg_core/spec.py by `make generate`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: disaggdeployments.disagg.dev
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: disagg.dev
+  scope: Namespaced
+  names:
+    kind: DisaggDeployment
+    plural: disaggdeployments
+    singular: disaggdeployment
+    shortNames:
+    - disagg
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Phase
+      type: string
+      jsonPath: .status.phase
+      priority: 0
+    - name: CTX
+      type: string
+      jsonPath: .status.ctx.summary
+      priority: 0
+    - name: GEN
+      type: string
+      jsonPath: .status.gen.summary
+      priority: 0
+    - name: Fill
+      type: string
+      jsonPath: .status.fillGate.summary
+      priority: 0
+    - name: Restarts
+      type: integer
+      jsonPath: .status.restarts
+      priority: 0
+    - name: Reason
+      type: string
+      jsonPath: .status.conditions[?(@.status=="True")].reason
+      priority: 0
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+      priority: 0
+    - name: Model
+      type: string
+      jsonPath: .spec.model.name
+      priority: 1
+    - name: URL
+      type: string
+      jsonPath: .status.url
+      priority: 1
+    - name: Message
+      type: string
+      jsonPath: .status.conditions[?(@.status=="True")].message
+      priority: 1
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: A language model, served with prefill (CTX) and decode (GEN) on separate workers.
+        required:
+        - spec
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+          spec:
+            type: object
+            required:
+            - model
+            properties:
+              model:
+                type: object
+                description: What to serve.
+                required:
+                - name
+                properties:
+                  name:
+                    type: string
+                    description: A Hugging Face hub id, or a directory of safetensors.
+                    minLength: 1
+                    maxLength: 1024
+                  revision:
+                    type: string
+                    description: The hub branch, tag or commit.
+                    minLength: 1
+                    maxLength: 1024
+                    default: main
+                    nullable: true
+                  servedName:
+                    type: string
+                    description: 'What clients call the model. Unset: its name.'
+                    minLength: 1
+                    maxLength: 1024
+                    nullable: true
+                  dtype:
+                    type: string
+                    description: The type of weights and KV. auto is 16 bits on a GPU, and on a CPU with bfloat16
+                      instructions.
+                    enum:
+                    - auto
+                    - bfloat16
+                    - float16
+                    - float32
+                    default: auto
+                    nullable: true
+                  maxLength:
+                    type: integer
+                    description: 'The most tokens of prompt and output together. Unset: the model''s.'
+                    minimum: 1
+                    maximum: 2147483647
+                    nullable: true
+                  randomWeights:
+                    type: boolean
+                    description: Serve seeded noise in the model's shape, from its config alone, for benchmarks.
+                    default: false
+                    nullable: true
+                  tokenSecretRef:
+                    type: object
+                    description: The hub token, for a gated or private model.
+                    required:
+                    - name
+                    - key
+                    properties:
+                      name:
+                        type: string
+                        description: A Secret in the deployment's namespace.
+                        minLength: 1
+                        maxLength: 1024
+                      key:
+                        type: string
+                        description: The key within that Secret.
+                        minLength: 1
+                        maxLength: 1024
+                    nullable: true
+                  claimName:
+                    type: string
+                    description: A PersistentVolumeClaim, mounted at /models, that holds the weights or a hub cache.
+                    minLength: 1
+                    maxLength: 1024
+                    nullable: true
+              image:
+                type: string
+                description: 'The workers'' image. Unset: the chart''s.'
+                minLength: 1
+                maxLength: 1024
+                nullable: true
+              device:
+                type: string
+                description: 'Where the model runs. Unset: the chart''s default, or what the laptop has.'
+                enum:
+                - cuda
+                - cpu
+                nullable: true
+              blockSize:
+                type: integer
+                description: Tokens per KV block.
+                minimum: 1
+                maximum: 1024
+                default: 16
+                nullable: true
+              retry:
+                type: integer
+                description: Raise it to replace the workers, which revives a failed deployment and closes its gates.
+                minimum: 0
+                maximum: 2147483647
+                default: 0
+                nullable: true
+              ctx:
+                type: object
+                description: The prefill workers. With 0 replicas, GEN prefills for itself.
+                default: {}
+                properties:
+                  replicas:
+                    type: integer
+                    description: 'How many pods. Unset: starts at 1, and an autoscaler may own it.'
+                    minimum: 0
+                    maximum: 2147483647
+                    nullable: true
+                  resources:
+                    type: object
+                    description: The container's requests and limits.
+                    x-kubernetes-preserve-unknown-fields: true
+                    nullable: true
+                  podTemplate:
+                    type: object
+                    description: Merged into the pod template as kubectl would. The container is named worker or
+                      router.
+                    x-kubernetes-preserve-unknown-fields: true
+                    nullable: true
+                  maxBatchSize:
+                    type: integer
+                    description: The most requests that a worker holds blocks for.
+                    minimum: 1
+                    maximum: 4096
+                    default: 256
+                    nullable: true
+                  maxBatchTokens:
+                    type: integer
+                    description: 'The most tokens in a step. Unset: 8192 on a GPU, 512 on a CPU.'
+                    minimum: 1
+                    maximum: 2147483647
+                    nullable: true
+                  kvCache:
+                    type: object
+                    description: The pool of KV blocks.
+                    default: {}
+                    properties:
+                      maxTokens:
+                        type: integer
+                        description: 'The pool''s size, rounded down to whole blocks. Unset: by free memory.'
+                        minimum: 1
+                        maximum: 2147483647
+                        nullable: true
+                      prefixCaching:
+                        type: boolean
+                        description: Keep finished blocks for later prompts that start the same way.
+                        default: true
+                        nullable: true
+                    nullable: true
+                nullable: true
+              gen:
+                type: object
+                description: The decode workers.
+                default: {}
+                properties:
+                  replicas:
+                    type: integer
+                    description: 'How many pods. Unset: starts at 1, and an autoscaler may own it.'
+                    minimum: 0
+                    maximum: 2147483647
+                    nullable: true
+                  resources:
+                    type: object
+                    description: The container's requests and limits.
+                    x-kubernetes-preserve-unknown-fields: true
+                    nullable: true
+                  podTemplate:
+                    type: object
+                    description: Merged into the pod template as kubectl would. The container is named worker or
+                      router.
+                    x-kubernetes-preserve-unknown-fields: true
+                    nullable: true
+                  maxBatchSize:
+                    type: integer
+                    description: The most requests that a worker holds blocks for.
+                    minimum: 1
+                    maximum: 4096
+                    default: 256
+                    nullable: true
+                  maxBatchTokens:
+                    type: integer
+                    description: 'The most tokens in a step. Unset: 8192 on a GPU, 512 on a CPU.'
+                    minimum: 1
+                    maximum: 2147483647
+                    nullable: true
+                  kvCache:
+                    type: object
+                    description: The pool of KV blocks.
+                    default: {}
+                    properties:
+                      maxTokens:
+                        type: integer
+                        description: 'The pool''s size, rounded down to whole blocks. Unset: by free memory.'
+                        minimum: 1
+                        maximum: 2147483647
+                        nullable: true
+                      prefixCaching:
+                        type: boolean
+                        description: Keep finished blocks for later prompts that start the same way.
+                        default: true
+                        nullable: true
+                    nullable: true
+                nullable: true
+              router:
+                type: object
+                description: The OpenAI-compatible front door.
+                default: {}
+                properties:
+                  replicas:
+                    type: integer
+                    description: 'How many pods. Unset: starts at 1, and an autoscaler may own it.'
+                    minimum: 0
+                    maximum: 2147483647
+                    nullable: true
+                  resources:
+                    type: object
+                    description: The container's requests and limits.
+                    x-kubernetes-preserve-unknown-fields: true
+                    nullable: true
+                  podTemplate:
+                    type: object
+                    description: Merged into the pod template as kubectl would. The container is named worker or
+                      router.
+                    x-kubernetes-preserve-unknown-fields: true
+                    nullable: true
+                  maxRetries:
+                    type: integer
+                    description: How many further attempts a request gets in a row without a new token.
+                    minimum: 0
+                    maximum: 2147483647
+                    default: 2
+                    nullable: true
+                  localPrefillFallback:
+                    type: boolean
+                    description: Let GEN prefill for itself when no CTX matches it.
+                    default: true
+                    nullable: true
+                  maxQueuedRequests:
+                    type: integer
+                    description: How many choices may wait for a place on a GEN. More get a 429.
+                    minimum: 0
+                    maximum: 2147483647
+                    default: 1024
+                    nullable: true
+                  queueTimeoutSeconds:
+                    type: number
+                    description: How long a request waits for a place on a GEN, or for a dead GEN's replacement.
+                    minimum: 0
+                    maximum: 10000000
+                    default: 60
+                    nullable: true
+                nullable: true
+              fillGate:
+                type: object
+                description: 'For benchmarks: hold each GEN until a full batch has arrived.'
+                required:
+                - target
+                properties:
+                  target:
+                    type: integer
+                    description: How many requests each GEN collects before its first forward pass.
+                    minimum: 1
+                    maximum: 2147483647
+                  stallTimeoutSeconds:
+                    type: number
+                    description: 'How long a fill may go without progress. 0: no bound.'
+                    minimum: 0
+                    maximum: 10000000
+                    default: 600
+                    nullable: true
+                  skipContext:
+                    type: boolean
+                    description: Use no CTX. KV is noise, so the text is meaningless, and EOS is ignored.
+                    default: false
+                    nullable: true
+                  once:
+                    type: boolean
+                    description: 'Run as a job: Succeeded after the first full batch, Failed on the first stall.'
+                    default: false
+                    nullable: true
+                nullable: true
+              recovery:
+                type: object
+                description: Deadlines and the restart budget.
+                default: {}
+                properties:
+                  peerTimeoutSeconds:
+                    type: number
+                    description: The silence after which a router or a worker is taken for lost.
+                    minimum: 1
+                    maximum: 10000000
+                    default: 5
+                    nullable: true
+                  stallTimeoutSeconds:
+                    type: number
+                    description: How long an engine may go without finishing a step, or a front without answering
+                      its probe.
+                    minimum: 1
+                    maximum: 10000000
+                    default: 30
+                    nullable: true
+                  drainSeconds:
+                    type: number
+                    description: How long running requests may go on after SIGTERM.
+                    minimum: 0
+                    maximum: 10000000
+                    default: 60
+                    nullable: true
+                  maxRestarts:
+                    type: integer
+                    description: How many crashes and stalls each role may have within the window.
+                    minimum: 0
+                    maximum: 2147483647
+                    default: 3
+                    nullable: true
+                  windowSeconds:
+                    type: number
+                    description: How long a crash or a stall counts.
+                    minimum: 1
+                    maximum: 10000000
+                    default: 600
+                    nullable: true
+                  releaseWorkers:
+                    type: boolean
+                    description: 'Remove the workers once the deployment has failed or succeeded. Unset: true with
+                      a fill gate.'
+                    nullable: true
+                nullable: true
+            x-kubernetes-validations:
+            - rule: '!has(self.fillGate) || (has(self.fillGate) && has(self.fillGate.skipContext) && self.fillGate.skipContext)
+                || self.?ctx.?replicas.orValue(1) != 0'
+              message: 'a fillGate needs a CTX worker: raise ctx.replicas, or set fillGate.skipContext'
+            - rule: '!(has(self.fillGate) && has(self.fillGate.skipContext) && self.fillGate.skipContext) || self.?ctx.?replicas.orValue(0)
+                == 0'
+              message: 'fillGate.skipContext uses no CTX worker: remove ctx.replicas'
+            - rule: '!has(self.fillGate) || self.?router.?replicas.orValue(1) == 1'
+              message: 'a fillGate needs exactly one router, which counts its requests: set router.replicas to 1'
+          status:
+            type: object
+            properties:
+              observedGeneration:
+                type: integer
+              phase:
+                type: string
+              conditions:
+                type: array
+                items:
+                  type: object
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - lastTransitionTime
+                  - observedGeneration
+                  properties:
+                    type:
+                      type: string
+                    status:
+                      type: string
+                    reason:
+                      type: string
+                    message:
+                      type: string
+                    lastTransitionTime:
+                      type: string
+                      format: date-time
+                    observedGeneration:
+                      type: integer
+              url:
+                type: string
+              ctx:
+                type: object
+                properties:
+                  replicas:
+                    type: integer
+                  ready:
+                    type: integer
+                  summary:
+                    type: string
+              gen:
+                type: object
+                properties:
+                  replicas:
+                    type: integer
+                  ready:
+                    type: integer
+                  summary:
+                    type: string
+              router:
+                type: object
+                properties:
+                  replicas:
+                    type: integer
+                  ready:
+                    type: integer
+                  summary:
+                    type: string
+              restarts:
+                type: integer
+                description: Since the spec last changed.
+              lastFault:
+                type: object
+                required:
+                - reason
+                - message
+                - time
+                properties:
+                  reason:
+                    type: string
+                    description: The `reason` of a fault, and of the condition that reports it.
+                  message:
+                    type: string
+                  worker:
+                    type: string
+                  time:
+                    type: string
+                    format: date-time
+              fillGate:
+                type: object
+                description: All gates together.
+                required:
+                - target
+                properties:
+                  state:
+                    type: string
+                  target:
+                    type: integer
+                  clampedFrom:
+                    type: integer
+                    description: The target that the spec asks for, if a batch cannot be that large.
+                  arrived:
+                    type: integer
+                  ready:
+                    type: integer
+                  result:
+                    type: object
+                    description: Measured over the steps at full batch only.
+                    required:
+                    - time
+                    - batchSize
+                    - fillSeconds
+                    - steps
+                    - decodeTokensPerSecond
+                    - stepMilliseconds
+                    properties:
+                      time:
+                        type: string
+                        description: When the batch had finished.
+                        format: date-time
+                      batchSize:
+                        type: integer
+                      fillSeconds:
+                        type: number
+                      steps:
+                        type: integer
+                      decodeTokensPerSecond:
+                        type: number
+                      stepMilliseconds:
+                        type: object
+                        required:
+                        - p50
+                        - p90
+                        - p99
+                        - max
+                        properties:
+                          p50:
+                            type: number
+                          p90:
+                            type: number
+                          p99:
+                            type: number
+                          max:
+                            type: number
+                  failure:
+                    type: object
+                    required:
+                    - reason
+                    - message
+                    - culprit
+                    properties:
+                      reason:
+                        type: string
+                        description: The `reason` of a fault, and of the condition that reports it.
+                      message:
+                        type: string
+                      number:
+                        type: integer
+                        description: Counts this worker's failures, so that each is acted on once.
+                      culprit:
+                        type: string
+                        description: 'The incarnation to blame: this worker''s, or that of the CTX that it waited
+                          for.'
+                  summary:
+                    type: string
+              incidents:
+                type: array
+                items:
+                  type: object
+                  description: A crash or a stall.
+                  required:
+                  - run
+                  - component
+                  - reason
+                  - time
+                  properties:
+                    run:
+                      type: string
+                      description: The container or process that it ended.
+                    component:
+                      type: string
+                    reason:
+                      type: string
+                      description: The `reason` of a fault, and of the condition that reports it.
+                    time:
+                      type: string
+                      format: date-time
+                    counts:
+                      type: boolean
+                      description: Against the budget. One that does not is kept while its run can be seen, so that
+                        it is counted once.
+            default:
+              observedGeneration: -1
+        x-kubernetes-validations:
+        - rule: self.metadata.name.matches('^[a-z]([-a-z0-9]{0,53}[a-z0-9])?$')
+          message: the name becomes a Service's, so it must start with a letter, end with a letter or digit, and
+            have at most 55 lower-case letters, digits and hyphens
+{{- end }}

@@ -1,0 +1,94 @@
+"""The operator. kopf's handlers only wake a task for each deployment, since a failed one is never retried."""
+
+import asyncio
+import logging
+import os
+from typing import Any
+
+import aiohttp
+import kopf
+
+from disagg_core import process
+from disagg_core.spec import GROUP, KIND, PLURAL, VERSION
+from disagg_operator import labels
+from disagg_operator.api import Api, ApiError, connect
+from disagg_operator.pod_template import Defaults
+from disagg_operator.reconciler import Reconciler
+
+log = logging.getLogger(__name__)
+
+RESYNC_SECONDS = 30
+_WATCH_SECONDS = 300
+_CHILDREN = [("apps", "v1", "deployments"), ("", "v1", "services"), ("", "v1", "pods")]
+
+
+class Operator:
+    def __init__(self, api: Api, session: aiohttp.ClientSession) -> None:
+        self._api, self._session, self._defaults = api, session, Defaults.from_environment()
+        self._running: dict[tuple[str, str], tuple[Reconciler, asyncio.Task[None]]] = {}
+
+    def wake(self, namespace: str, name: str) -> None:
+        key = namespace, name
+        if key in self._running and not self._running[key][1].done():
+            self._running[key][0].wake()
+        else:
+            reconciler = Reconciler(self._api.within(namespace), self._session, self._defaults, name)
+            self._running[key] = reconciler, asyncio.create_task(reconciler.run())
+
+    async def resync(self) -> None:
+        """Makes up for a watch that has silently died."""
+        while True:
+            await asyncio.sleep(RESYNC_SECONDS)
+            try:
+                found = [resource["metadata"] for resource in await self._api.list(KIND)]
+            except (ApiError, aiohttp.ClientError, OSError) as error:
+                log.warning("Could not list the deployments: %r", error)
+                continue
+            self._running = {key: entry for key, entry in self._running.items() if not entry[1].done()}
+            for key in {
+                (metadata["namespace"], metadata["name"]) for metadata in found
+            } | self._running.keys():
+                self.wake(*key)
+
+    async def watch(self) -> None:
+        settings, registry = kopf.OperatorSettings(), kopf.OperatorRegistry()
+        settings.scanning.disabled = True  # it would need to read every CRD and namespace
+        settings.posting.enabled = False
+        settings.watching.server_timeout = _WATCH_SECONDS
+        settings.watching.client_timeout = _WATCH_SECONDS + RESYNC_SECONDS
+        kopf.on.login(registry=registry)(kopf.login_via_client)
+        kopf.on.event(GROUP, VERSION, PLURAL, registry=registry)(self._on_deployment)
+        for resource in _CHILDREN:
+            settings.watching.label_selectors[resource] = labels.DEPLOYMENT
+            kopf.on.event(*resource, registry=registry)(self._on_child)
+        namespace = self._api.namespace
+        # kopf's peering is no lock, so the chart runs one replica.
+        await kopf.operator(
+            registry=registry,
+            settings=settings,
+            standalone=True,
+            clusterwide=not namespace,
+            namespaces=[namespace] if namespace else [],
+            liveness_endpoint=os.environ.get("DISAGG_LIVENESS_URL"),
+        )
+
+    async def _on_deployment(self, namespace: Any, name: Any, **_: Any) -> None:
+        self.wake(namespace, name)
+
+    async def _on_child(self, namespace: Any, meta: Any, **_: Any) -> None:
+        if name := meta.get("labels", {}).get(labels.DEPLOYMENT):
+            self.wake(namespace, name)
+
+
+async def main() -> None:
+    process.begin("operator")
+    connector = aiohttp.TCPConnector(limit=0)  # frozen workers must not use up the connections
+    async with await connect() as kubernetes, aiohttp.ClientSession(connector=connector) as session:
+        operator = Operator(Api(kubernetes, os.environ.get("DISAGG_NAMESPACE") or None), session)
+        resyncing = asyncio.create_task(operator.resync())
+        await operator.watch()
+        resyncing.cancel()
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

@@ -1,0 +1,104 @@
+"""The few calls that we make to the API server, on plain JSON."""
+
+import json
+import os
+from typing import Any
+
+from kubernetes.aio import config
+from kubernetes.aio.client import ApiClient
+
+from disagg_core.spec import GROUP, KIND, PLURAL, VERSION
+
+Json = dict[str, Any]
+
+_TIMEOUT_SECONDS = 20
+_COLLECTIONS = {
+    KIND: (f"/apis/{GROUP}/{VERSION}", PLURAL),
+    "Deployment": ("/apis/apps/v1", "deployments"),
+    "Event": ("/api/v1", "events"),
+    "Pod": ("/api/v1", "pods"),
+    "Service": ("/api/v1", "services"),
+}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(f"HTTP {status}: {message}")
+        self.status = status
+        self.message = message
+
+
+async def connect() -> ApiClient:
+    """With the pod's service account, or else as kubectl would."""
+    if "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ:
+        config.load_incluster_config()
+    else:
+        await config.load_kube_config()
+    return ApiClient()
+
+
+class Api:
+    """Within one namespace, or across all."""
+
+    def __init__(self, client: ApiClient, namespace: str | None) -> None:
+        self._client = client
+        self.namespace = namespace
+
+    def within(self, namespace: str) -> "Api":
+        return Api(self._client, namespace)
+
+    async def get(self, kind: str, name: str) -> Json | None:
+        try:
+            return await self._call("GET", kind, name)
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            return None
+
+    async def list(self, kind: str, **selectors: str) -> list[Json]:
+        return [
+            item | {"kind": kind} for item in (await self._call("GET", kind, "", None, **selectors))["items"]
+        ]
+
+    async def apply(self, body: Json) -> Json:
+        kind, name = body["kind"], body["metadata"]["name"]
+        return await self._call("PATCH", kind, name, body, fieldManager="disagg-operator", force="true")
+
+    async def create(self, body: Json) -> None:
+        await self._call("POST", body["kind"], body=body)
+
+    async def replace_status(self, resource: Json) -> Json:
+        """Fails with a conflict if the resource has changed since it was read."""
+        return await self._call("PUT", KIND, f"{resource['metadata']['name']}/status", resource)
+
+    async def delete(self, thing: Json, **options: Any) -> None:
+        """This very object, and not a later one of its name."""
+        options |= {"preconditions": {"uid": thing["metadata"]["uid"]}, "propagationPolicy": "Background"}
+        try:
+            await self._call("DELETE", thing["kind"], thing["metadata"]["name"], options)
+        except ApiError as error:
+            if error.status not in (404, 409):
+                raise
+
+    async def _call(
+        self, method: str, kind: str, name: str = "", body: Json | None = None, **query: str
+    ) -> Json:
+        prefix, plural = _COLLECTIONS[kind]
+        path = "/".join(
+            filter(None, [prefix, self.namespace and f"namespaces/{self.namespace}", plural, name])
+        )
+        content_type = "application/apply-patch+yaml" if method == "PATCH" else "application/json"
+        request = await self._client.param_serialize(
+            method,
+            path,
+            query_params=list(query.items()),
+            header_params={"Accept": "application/json", "Content-Type": content_type},
+            body=body,
+            auth_settings=["BearerToken"],
+        )
+        response = await self._client.call_api(*request, _request_timeout=_TIMEOUT_SECONDS)
+        content = await response.read()
+        if response.status < 300:
+            return dict(json.loads(content))
+        is_status = "json" in response.response.content_type
+        raise ApiError(response.status, json.loads(content)["message"] if is_status else repr(content[:200]))

@@ -1,0 +1,123 @@
+"""The CustomResourceDefinition, from the pydantic models. `make generate` writes its two copies."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel
+
+from disagg_core import spec
+from disagg_core.supervision.status import Status
+
+Json = dict[str, Any]
+
+_HEADER = "# Generated from core/disagg_core/spec.py by `make generate`. Do not edit.\n"
+_KEPT = ("type", "description", "enum", "format", "minimum", "maximum", "minLength", "maxLength", "required")
+_SKIPS = "(has(self.fillGate) && has(self.fillGate.skipContext) && self.fillGate.skipContext)"
+_SPEC_RULES = {
+    spec.GATE_NEEDS_CTX: f"!has(self.fillGate) || {_SKIPS} || self.?ctx.?replicas.orValue(1) != 0",
+    spec.SKIP_HAS_NO_CTX: f"!{_SKIPS} || self.?ctx.?replicas.orValue(0) == 0",
+    spec.GATE_NEEDS_ONE_ROUTER: "!has(self.fillGate) || self.?router.?replicas.orValue(1) == 1",
+}
+_COLUMNS = [
+    ("Phase", "string", ".status.phase", 0),
+    ("CTX", "string", ".status.ctx.summary", 0),
+    ("GEN", "string", ".status.gen.summary", 0),
+    ("Fill", "string", ".status.fillGate.summary", 0),
+    ("Restarts", "integer", ".status.restarts", 0),
+    ("Reason", "string", '.status.conditions[?(@.status=="True")].reason', 0),
+    ("Age", "date", ".metadata.creationTimestamp", 0),
+    ("Model", "string", ".spec.model.name", 1),
+    ("URL", "string", ".status.url", 1),
+    ("Message", "string", '.status.conditions[?(@.status=="True")].message', 1),
+]
+
+
+def definition() -> Json:
+    root = {
+        "type": "object",
+        "description": "A language model, served with prefill (CTX) and decode (GEN) on separate workers.",
+        "required": ["spec"],
+        "properties": {
+            "apiVersion": {"type": "string"},
+            "kind": {"type": "string"},
+            "metadata": {"type": "object"},
+            "spec": _schema(spec.Spec, defaults=True) | _rules(_SPEC_RULES),
+            # To kstatus, a resource without a status is done.
+            "status": _schema(Status, defaults=False) | {"default": {"observedGeneration": -1}},
+        },
+    } | _rules({spec.NAME_RULE: f"self.metadata.name.matches('{spec.NAME_PATTERN}')"})
+    version = {
+        "name": spec.VERSION,
+        "served": True,
+        "storage": True,
+        "subresources": {"status": {}},
+        "additionalPrinterColumns": [
+            dict(zip(("name", "type", "jsonPath", "priority"), column, strict=True)) for column in _COLUMNS
+        ],
+        "schema": {"openAPIV3Schema": root},
+    }
+    names = {
+        "kind": spec.KIND,
+        "plural": spec.PLURAL,
+        "singular": spec.KIND.lower(),
+        "shortNames": ["disagg"],
+    }
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {
+            "name": f"{spec.PLURAL}.{spec.GROUP}",
+            "annotations": {"helm.sh/resource-policy": "keep"},
+        },
+        "spec": {"group": spec.GROUP, "scope": "Namespaced", "names": names, "versions": [version]},
+    }
+
+
+def files() -> dict[Path, str]:
+    """Helm never upgrades a chart's crds/ folder, so the chart has the CRD as a template."""
+    text = _HEADER + yaml.safe_dump(definition(), sort_keys=False, width=110)
+    return {
+        Path(f"crds/{spec.PLURAL}.yaml"): text,
+        Path("charts/disagg/templates/crd.yaml"): "{{- if .Values.crd.install }}\n" + text + "{{- end }}\n",
+    }
+
+
+def _schema(model: type[BaseModel], *, defaults: bool) -> Json:
+    """Kubernetes takes a structural schema: no references, and no unions."""
+    whole = model.model_json_schema()
+
+    def structural(node: Json) -> Json:
+        node = node | next((option for option in node.get("anyOf", ()) if option.get("type") != "null"), {})
+        if "$ref" in node:
+            node = whole["$defs"][node["$ref"].rpartition("/")[2]] | node
+        result = {key: node[key] for key in _KEPT if key in node}
+        if not defaults:
+            result.pop("enum", None)  # so that a newer operator can write a new value
+        elif node.get("default") is not None:
+            result["default"] = {} if "properties" in node else node["default"]
+        if "items" in node:
+            result["items"] = structural(node["items"])
+        elif "properties" in node:
+            # Server-side apply refuses a null unless the field says that it may be one.
+            result["properties"] = {
+                name: structural(field)
+                | ({"nullable": True} if defaults and name not in node.get("required", ()) else {})
+                for name, field in node["properties"].items()
+            }
+        elif node["type"] == "object":
+            result["x-kubernetes-preserve-unknown-fields"] = True
+        return result
+
+    return structural(whole)
+
+
+def _rules(rules: dict[str, str]) -> Json:
+    return {
+        "x-kubernetes-validations": [{"rule": rule, "message": message} for message, rule in rules.items()]
+    }
+
+
+if __name__ == "__main__":
+    for path, content in files().items():
+        path.write_text(content)

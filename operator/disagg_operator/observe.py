@@ -1,0 +1,144 @@
+"""From pods and Deployments to what the policy takes. Faults are put in their own words."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from pydantic import ValidationError
+
+from disagg_core import process
+from disagg_core.errors import Reason
+from disagg_core.supervision.observation import Ending, Observation, Replica
+from disagg_core.worker_status import Fault, WorkerStatus
+from disagg_operator import labels
+from disagg_operator.pod_template import Json
+
+_PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
+_START_FAILURES = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
+KILLED = 137
+
+
+@dataclass
+class Reports:
+    """What the operator has learnt beyond the pods' own status, by container id."""
+
+    statuses: Mapping[str, WorkerStatus | None] = field(default_factory=dict)
+    incarnations: Mapping[str, str] = field(default_factory=dict)
+    failed_liveness: Mapping[str, bool] = field(default_factory=dict)
+
+
+def observe(
+    generation: int,
+    url: str,
+    deployments: list[Json],
+    pods: list[Json],
+    reports: Reports,
+    fault: Fault | None,
+) -> Observation:
+    by_component = {_component(deployment): deployment for deployment in deployments}
+    revisions = {name: _revision(deployment["spec"]["template"]) for name, deployment in by_component.items()}
+    pods = [pod for pod in pods if pod["status"].get("phase") not in ("Failed", "Succeeded")]
+    outdated = {pod["metadata"]["name"] for pod in pods if _revision(pod) != revisions.get(_component(pod))}
+    return Observation(
+        generation=generation,
+        url=url,
+        wanted={name: deployment["spec"]["replicas"] for name, deployment in by_component.items()},  # type: ignore[misc]
+        replicas=sorted(
+            (_replica(pod, pod["metadata"]["name"] not in outdated, reports) for pod in pods),
+            key=lambda replica: replica.name,
+        ),
+        rolling=bool(outdated) or any(map(_is_rolling, deployments)),
+        fault=fault or next(filter(None, map(_cannot_create_pods, deployments)), None),
+    )
+
+
+def container(pod: Json) -> Json:
+    name = labels.container_name(_component(pod))
+    return next((each for each in pod["status"].get("containerStatuses", ()) if each["name"] == name), {})
+
+
+def running(pod: Json) -> str | None:
+    """The id of our container, if it runs."""
+    ours = container(pod)
+    return ours.get("containerID") if "running" in ours.get("state", ()) else None
+
+
+def last_exit(pod: Json) -> Json:
+    """Empty unless our container's last run ended badly."""
+    ours = container(pod)
+    ended: Json = ours.get("state", {}).get("terminated") or ours.get("lastState", {}).get("terminated") or {}
+    return ended if ended.get("exitCode") and ended.get("containerID") else {}
+
+
+def _replica(pod: Json, up_to_date: bool, reports: Reports) -> Replica:
+    run, ended, leaving = running(pod), last_exit(pod), "deletionTimestamp" in pod["metadata"]
+    return Replica(
+        name=pod["metadata"]["name"],
+        component=_component(pod),  # type: ignore[arg-type]
+        run=run,
+        ready=not leaving and _condition(pod, "Ready").get("status") == "True",
+        current=up_to_date and not leaving,
+        status=reports.statuses.get(run or ""),
+        incarnation=reports.incarnations.get(run or ""),
+        waiting=_cannot_start(pod),
+        ended=Ending(ended["containerID"], _cause(ended, _component(pod), reports)) if ended else None,
+    )
+
+
+def _cause(ended: Json, component: str, reports: Reports) -> Fault:
+    code, words = ended["exitCode"], ended.get("message", "").strip()
+    if ended.get("reason") == "OOMKilled":
+        problem = f"It was killed for want of memory. Raise spec.{component}.resources.limits.memory."
+        return Fault(reason=Reason.OUT_OF_MEMORY, message=problem)
+    try:
+        return Fault.model_validate_json(words)  # a worker's last words
+    except ValidationError:
+        pass
+    if reports.failed_liveness.get(ended["containerID"]):
+        problem = "It failed its liveness probe for spec.recovery.stallTimeoutSeconds, and was killed."
+        return Fault(reason=Reason.WORKER_STALLED, message=problem)
+    if 128 < code < 160:  # a signal, of which the log's last line knows nothing
+        return Fault(reason=Reason.CRASHED, message=f"The container {process.describe_exit(128 - code)}.")
+    last_line = f" Its last line was: {words.splitlines()[-1][:300]}" if words else ""
+    return Fault(reason=Reason.CRASHED, message=f"The container {process.describe_exit(code)}.{last_line}")
+
+
+def _cannot_start(pod: Json) -> Fault | None:
+    scheduled, status = _condition(pod, "PodScheduled"), pod["status"]
+    if scheduled.get("reason") == "Unschedulable":
+        return Fault(reason=Reason.UNSCHEDULABLE, message=scheduled.get("message", "No node fits."))
+    for each in [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]:
+        waiting = each.get("state", {}).get("waiting", {})
+        reason, message = waiting.get("reason"), waiting.get("message", "")[:500]
+        if reason in _PULL_FAILURES:
+            return Fault(reason=Reason.IMAGE_PULL_FAILED, message=f"Cannot pull {each['image']}: {message}")
+        if reason in _START_FAILURES or (reason == "CrashLoopBackOff" and each is not container(pod)):
+            return Fault(reason=Reason.POD_NOT_STARTED, message=f"The container {each['name']}: {message}")
+    return None
+
+
+def _cannot_create_pods(deployment: Json) -> Fault | None:
+    """Such as for a quota, or a pod security policy."""
+    failure = _condition(deployment, "ReplicaFailure")
+    if failure.get("status") != "True":
+        return None
+    return Fault(
+        reason=Reason.POD_NOT_STARTED, message=f"{deployment['metadata']['name']}: {failure.get('message')}"
+    )
+
+
+def _is_rolling(deployment: Json) -> bool:
+    status = deployment.get("status", {})
+    unseen: bool = status.get("observedGeneration", 0) < deployment["metadata"]["generation"]
+    return unseen or status.get("updatedReplicas", 0) < status.get("replicas", 0)
+
+
+def _component(thing: Json) -> str:
+    return str(thing["metadata"]["labels"][labels.COMPONENT])
+
+
+def _revision(pod: Json) -> str:
+    return str(pod["metadata"].get("annotations", {}).get(labels.REVISION))
+
+
+def _condition(thing: Json, kind: str) -> Json:
+    return next((each for each in thing.get("status", {}).get("conditions", ()) if each["type"] == kind), {})

@@ -1,0 +1,177 @@
+"""The task that looks after one deployment. It keeps no history: that is in the status."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from datetime import UTC, datetime
+
+import aiohttp
+from yarl import URL
+
+from disagg_core.fetch import fetch_status
+from disagg_core.manifest import ManifestError, parse
+from disagg_core.settings import WORKER_PORT
+from disagg_core.spec import KIND
+from disagg_core.supervision.observation import Observation
+from disagg_core.supervision.policy import GRACE_SECONDS, Decision, Event, decide, refuse, releases
+from disagg_core.supervision.status import Status
+from disagg_core.worker_status import Fault, WorkerStatus
+from disagg_operator import labels
+from disagg_operator.api import Api, ApiError, Json
+from disagg_operator.family import Family
+from disagg_operator.observe import KILLED, Reports, last_exit, observe, running
+from disagg_operator.pod_template import Defaults
+from disagg_operator.render import children, service_url
+
+log = logging.getLogger(__name__)
+
+_TURN_SECONDS = 1  # how often workers are asked, and the least time between two writes of the status
+_LONGEST_RETRY_SECONDS = 15
+
+
+class Reconciler:
+    def __init__(self, api: Api, session: aiohttp.ClientSession, defaults: Defaults, name: str) -> None:
+        self._api, self._session, self._defaults, self._name = api, session, defaults, name
+        self._family = Family(api, name)
+        self._reports = Reports()
+        self._resource: Json = {}
+        self._stale = asyncio.Event()
+        self._written = 0.0
+        self.wake()
+
+    def wake(self) -> None:
+        """Something has changed in the API server, or may have."""
+        self._stale.set()
+
+    async def run(self) -> None:
+        """Until the deployment is gone."""
+        failures = 0
+        while True:
+            try:
+                if self._stale.is_set() and not await self._read() and not self._stale.is_set():
+                    return
+                if self._resource:
+                    await self._turn()
+                failures = 0
+            except Exception as error:  # no fault may end the supervision
+                self.wake()
+                if not (isinstance(error, ApiError) and error.status == 409):
+                    expected = isinstance(error, ApiError | aiohttp.ClientError | OSError)
+                    log.warning("%s: %r. Trying again.", self._title, error, exc_info=not expected)
+                    await asyncio.sleep(min(2**failures, _LONGEST_RETRY_SECONDS))
+                    failures += 1
+            await asyncio.sleep(max(0.2, self._written + _TURN_SECONDS - time.monotonic()))
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._stale.wait(), _TURN_SECONDS / 2 if self._family.pods else None)
+
+    @property
+    def _title(self) -> str:
+        return f"{self._api.namespace}/{self._name}"
+
+    async def _read(self) -> bool:
+        self._stale.clear()
+        resource = await self._api.get(KIND, self._name)
+        # Once it is being deleted, a child that we repaired would only be collected again.
+        self._resource = resource if resource and "deletionTimestamp" not in resource["metadata"] else {}
+        if self._resource:
+            await self._family.read()
+        return bool(self._resource)
+
+    async def _turn(self) -> None:
+        resource = self._resource
+        before, generation = (
+            Status.model_validate(resource.get("status", {})),
+            resource["metadata"]["generation"],
+        )
+        try:
+            manifest = parse(resource | {"metadata": {"name": self._name}})
+        except ManifestError as error:
+            await self._record(
+                refuse(await self._observe(None), before, datetime.now(UTC), str(error)), before
+            )
+            return
+        released = releases(manifest.spec, before, generation)
+        fault = await self._family.converge(resource, children(manifest, self._defaults, released=released))
+        seen = await self._observe(fault)
+        decision = decide(manifest.spec, seen, before, datetime.now(UTC))
+        await self._record(decision, before)
+        blamed = {charge.replica.name for charge in decision.restarts if charge.replica.run}
+        if released:  # a frozen worker would hold its GPUs for a whole drain
+            blamed = {
+                r.name
+                for r in seen.replicas
+                if r.run and not (r.ready or r.status or r.component == "router")
+            }
+        for pod in self._family.pods:
+            if (
+                pod["metadata"]["name"] in blamed
+                and pod["metadata"].get("deletionGracePeriodSeconds") != GRACE_SECONDS
+            ):
+                self.wake()
+                await self._api.delete(pod, gracePeriodSeconds=GRACE_SECONDS)
+
+    async def _observe(self, fault: Fault | None) -> Observation:
+        pods, known = self._family.pods, self._reports
+        workers = {
+            run: pod for pod in pods if (run := running(pod)) and labels.WORKER in pod["metadata"]["labels"]
+        }
+        statuses = dict(zip(workers, await asyncio.gather(*map(self._ask, workers.values())), strict=True))
+        incarnations = {run: known.incarnations[run] for run in workers if run in known.incarnations}
+        incarnations |= {run: status.incarnation for run, status in statuses.items() if status}
+        failed_liveness = {}
+        for pod in pods:
+            if (ended := last_exit(pod)).get("exitCode") == KILLED:
+                verdict = known.failed_liveness.get(run := ended["containerID"])
+                failed_liveness[run] = await self._failed_liveness(pod, ended) if verdict is None else verdict
+        self._reports = Reports(statuses, incarnations, failed_liveness)
+        generation, url = (
+            self._resource["metadata"]["generation"],
+            service_url(self._name, str(self._api.namespace)),
+        )
+        return observe(generation, url, self._family.deployments, pods, self._reports, fault)
+
+    async def _ask(self, pod: Json) -> WorkerStatus | None:
+        if not (address := pod["status"].get("podIP")):
+            return None
+        return await fetch_status(
+            self._session, str(URL.build(scheme="http", host=address, port=WORKER_PORT)), WorkerStatus
+        )
+
+    async def _failed_liveness(self, pod: Json, ended: Json) -> bool:
+        """Only the kubelet's Event tells its kill from any other."""
+        events = await self._api.list(
+            "Event", fieldSelector=f"involvedObject.uid={pod['metadata']['uid']},reason=Killing"
+        )
+        began = ended.get("startedAt") or ""
+        return any(
+            "liveness" in event["message"] and (event.get("lastTimestamp") or "") > began for event in events
+        )
+
+    async def _record(self, decision: Decision, before: Status) -> None:
+        if decision.status != before:
+            status = decision.status.model_dump(mode="json", exclude_none=True)
+            self._resource = await self._api.replace_status(self._resource | {"status": status})
+            self._written = time.monotonic()
+            for event in decision.events:
+                await self._post(event)
+
+    async def _post(self, event: Event) -> None:
+        log.info("%s: %s: %s", self._title, event.reason, event.message)
+        resource, now = self._resource, datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        subject = {key: resource["metadata"][key] for key in ("name", "namespace", "uid")}
+        await self._api.create(
+            {
+                "apiVersion": "v1",
+                "kind": "Event",
+                "metadata": {"name": f"{self._name}.{time.time_ns():x}"},
+                "involvedObject": subject | {"apiVersion": resource["apiVersion"], "kind": KIND},
+                "type": "Warning" if event.warning else "Normal",
+                "reason": event.reason,
+                "message": event.message[:1024],
+                "source": {"component": "disagg-operator"},
+                "firstTimestamp": now,
+                "lastTimestamp": now,
+                "count": 1,
+            }
+        )
