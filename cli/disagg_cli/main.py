@@ -2,18 +2,21 @@
 
 import asyncio
 import json
-from typing import TYPE_CHECKING, Annotated
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+from typing import Annotated
 
 import typer
 import yaml
 
-from disagg_cli.terminal import console, fail, read_manifest, read_manifests
+from disagg_cli.bench.command import bench
+from disagg_cli.local.amend import amended
+from disagg_cli.terminal import DEFAULT_URL, console, fail, read_manifest, read_manifests
 from disagg_core.spec import Device, DisaggDeployment
 from disagg_operator.pod_template import Defaults
 from disagg_operator.render import children
-
-if TYPE_CHECKING:
-    from disagg_cli.local.deployment import LocalDeployment
 
 app = typer.Typer(
     help="Serve language models with prefill and decode on separate workers.",
@@ -24,6 +27,12 @@ app = typer.Typer(
 )
 
 File = Annotated[str, typer.Option("--file", "-f", help="A manifest, or - for standard input.")]
+Target = Annotated[
+    str, typer.Argument(help="A router's URL, or the name of a DisaggDeployment in the cluster.")
+]
+Namespace = Annotated[
+    str | None, typer.Option("--namespace", "-n", help="By default, the current context's.")
+]
 
 
 @app.command()
@@ -34,9 +43,15 @@ def up(
     ] = 8000,
 ) -> None:
     """Run a manifest as local processes, on loopback."""
+    from disagg_cli.local.deployment import LocalDeployment
     from disagg_cli.up import up
 
-    raise typer.Exit(asyncio.run(up(_local(read_manifest(file), port), console())))
+    manifest = _runnable(read_manifest(file))
+    try:
+        deployment = LocalDeployment(manifest, port)
+    except OSError as error:
+        fail(f"port {port}: {os.strerror(error.errno or 0)}. Choose another with --port.", 1)
+    raise typer.Exit(asyncio.run(up(deployment, console())))
 
 
 @app.command()
@@ -60,21 +75,63 @@ def render(
     typer.echo(yaml.safe_dump_all(unshared, sort_keys=False), nl=False)
 
 
-def _local(manifest: DisaggDeployment, port: int, log: int | None = None) -> "LocalDeployment":
-    from importlib.util import find_spec
+@app.command()
+def status(
+    target: Target = DEFAULT_URL,
+    namespace: Namespace = None,
+    watch: Annotated[bool | None, typer.Option(help="Keep the view live. By default, on a terminal.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print it once, as JSON.")] = False,
+) -> None:
+    """Show workers, block pools, fill gates and faults."""
+    from disagg_cli.watch.status import show
 
-    from disagg_cli.local.deployment import LocalDeployment, without_ctx
+    raise typer.Exit(asyncio.run(show(target, namespace, console(), watch, as_json)))
 
+
+@app.command()
+def wait(
+    target: Target = DEFAULT_URL,
+    namespace: Namespace = None,
+    timeout: Annotated[float, typer.Option(min=0, help="Seconds. 0 waits for ever.")] = 1800,
+) -> None:
+    """Block until Ready (with fillGate.once, Succeeded). Exits 3 if it fails, and 1 at the timeout."""
+    from disagg_cli.watch.wait import wait
+
+    raise typer.Exit(asyncio.run(wait(target, namespace, timeout, console())))
+
+
+app.command()(bench)
+
+
+@app.command()
+def chaos(
+    file: File,
+    requests: Annotated[int, typer.Option(min=1, max=10**6)] = 200,
+    faults: Annotated[int, typer.Option(min=0, max=10**4)] = 4,
+    seed: Annotated[int, typer.Option(help="Decides the requests and the faults.")] = 0,
+    concurrency: Annotated[int, typer.Option(min=1, max=1024)] = 16,
+    log: Annotated[typer.FileBinaryWrite | None, typer.Option(help="Keep the processes' log here.")] = None,
+) -> None:
+    """Kill and freeze workers under load, and check every answer. Exits 1 if any is wrong, hung or leaks."""
+    manifest = read_manifest(file)
+    if manifest.spec.fill_gate:
+        fail("a drill's load would not fill a gate: remove spec.fillGate")
+    manifest, sink = _runnable(manifest), log.fileno() if log else subprocess.DEVNULL
+    from disagg_cli.chaos.drill import Plan, run
+
+    raise typer.Exit(asyncio.run(run(manifest, Plan(requests, faults, seed, concurrency), sink, console())))
+
+
+def _runnable(manifest: DisaggDeployment) -> DisaggDeployment:
+    """What this machine can run of it."""
+    spec = manifest.spec
     if not find_spec("torch"):
         fail("running workers needs the worker extra: pip install 'disagg[worker]'")
-    if not manifest.spec.initial_replicas("gen"):
+    if not spec.initial_replicas("gen"):
         fail("spec.gen.replicas is 0, so nothing could serve")
-    if aggregated := without_ctx(manifest.spec):
-        if manifest.spec.fill_gate:
-            fail("NIXL runs only on Linux, so a fill gate needs spec.fillGate.skipContext here")
-        console().print("NIXL runs only on Linux, so this serves aggregated: GEN prefills for itself.")
-        manifest = manifest.model_copy(update={"spec": aggregated})
-    try:
-        return LocalDeployment(manifest, port, log)
-    except OSError as error:
-        fail(f"port {port}: {error.strerror}. Choose another with --port.", 1)
+    if sys.platform == "linux" or not spec.initial_replicas("ctx"):
+        return manifest
+    if spec.fill_gate:
+        fail("NIXL runs only on Linux, so a fill gate needs spec.fillGate.skipContext here")
+    console().print("NIXL runs only on Linux, so this serves aggregated: GEN prefills for itself.")
+    return amended(manifest, {"ctx": {"replicas": 0}})

@@ -7,11 +7,14 @@ from typing import NoReturn
 import typer
 from rich.console import Console
 from rich.text import Text
+from yarl import URL
 
 from disagg_core.manifest import MAX_BYTES, ManifestError, load
 from disagg_core.spec import DisaggDeployment
 from disagg_core.supervision.policy import Event
+from disagg_core.worker_status import GateResult
 
+DEFAULT_URL = "http://127.0.0.1:8000"
 EXIT_USAGE = 2
 EXIT_FAILED = 3
 
@@ -26,9 +29,29 @@ def fail(message: str, code: int = EXIT_USAGE) -> NoReturn:
     raise typer.Exit(code)
 
 
+def base_url(text: str) -> str:
+    """A server's address as people give it: with or without the scheme, /v1 or a last slash."""
+    text = text.strip()
+    try:
+        url = URL(text if "://" in text else f"http://{text}")
+    except ValueError as error:
+        fail(f"{text} is not a URL: {error}")
+    if url.scheme not in ("http", "https") or not url.host:
+        fail(f"{text} is not an http or https URL")
+    return str(url).rstrip("/").removesuffix("/v1")
+
+
 def show_event(out: Console, event: Event) -> None:
     out.print(
         Text.assemble((f"{event.reason}: ", "bold red" if event.warning else "bold green"), event.message)
+    )
+
+
+def describe_result(result: GateResult) -> str:
+    times = result.step_milliseconds
+    return (
+        f"Fill gate: {result.batch_size} requests in {result.fill_seconds:g} s, then {result.steps} steps at "
+        f"{result.decode_tokens_per_second:g} tokens/s (p50 {times.p50:.1f} ms, p99 {times.p99:.1f} ms)."
     )
 
 

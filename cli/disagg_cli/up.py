@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TaskProgressColumn, TextColumn
 
 from disagg_cli.local.deployment import TURN_SECONDS, LocalDeployment
-from disagg_cli.terminal import EXIT_FAILED, show_event
+from disagg_cli.terminal import EXIT_FAILED, describe_result, show_event
 
 _LAST_ANSWERS_SECONDS = 5
 
@@ -82,7 +82,7 @@ async def _supervise(deployment: LocalDeployment, console: Console) -> None:
     finally:
         loading.hide()
     if deployment.status.fill_gate and (result := deployment.status.fill_gate.result):
-        console.print(result.model_dump_json())
+        console.print(describe_result(result))
     await asyncio.sleep(_LAST_ANSWERS_SECONDS)
 
 

@@ -162,6 +162,10 @@ class WorkerStatus(Record):
 
 class RouterStatus(Record):
     ready: bool
+    phase: Literal["Pending", "Ready", "Succeeded", "Failed"] = "Pending"
+    """As far as a router can tell. Only a supervisor knows of a spent restart budget."""
+    once: bool = False
+    gate_result: GateResult | None = None
     problem: str | None = None
     """Why no request can be served."""
     in_flight: int

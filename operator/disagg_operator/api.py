@@ -2,6 +2,7 @@
 
 import json
 import os
+from pathlib import Path
 from typing import Any
 
 from kubernetes.aio import config
@@ -30,11 +31,22 @@ class ApiError(Exception):
 
 async def connect() -> ApiClient:
     """With the pod's service account, or else as kubectl would."""
-    if "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ:
+    if _in_pod():
         config.load_incluster_config()
     else:
         await config.load_kube_config()
     return ApiClient()
+
+
+def context_namespace() -> str:
+    """The one that kubectl would use."""
+    if _in_pod():
+        return Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace").read_text()
+    return str(config.list_kube_config_contexts()[1]["context"].get("namespace", "default"))
+
+
+def _in_pod() -> bool:
+    return "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ
 
 
 class Api:

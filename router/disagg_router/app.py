@@ -8,10 +8,10 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
 
 from disagg_core.errors import Code, RequestError
-from disagg_core.worker_status import RouterStatus, mismatches
 from disagg_router.api.bodies import ChatBody, CompletionBody
 from disagg_router.api.shapes import Json, error_body, error_headers
 from disagg_router.exchange import Exchange, Service
+from disagg_router.status import router_status
 
 
 def create_app(service: Service) -> FastAPI:
@@ -65,16 +65,9 @@ def create_app(service: Service) -> FastAPI:
 
     @app.get("/status")
     async def status() -> Response:
-        workers = sorted((worker.status for worker in pool.workers), key=lambda status: status.name)
-        report = RouterStatus(
-            ready=True, in_flight=len(service.exchanges), queued=dispatcher.queued, workers=workers
+        return Response(
+            router_status(dispatcher, len(service.exchanges)).model_dump_json(), media_type="application/json"
         )
-        report.mismatches = mismatches(workers)
-        try:
-            dispatcher.room()
-        except RequestError as error:
-            report.ready, report.problem = False, error.message
-        return Response(report.model_dump_json(), media_type="application/json")
 
     @app.get("/metrics")
     async def metrics() -> Response:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import signal
-import sys
 from collections.abc import AsyncIterator
 from datetime import UTC, datetime
 from typing import Self
@@ -12,7 +11,7 @@ import aiohttp
 
 from disagg_cli.local.slot import HOST, Slot, reserve_port
 from disagg_core.settings import router_settings, worker_settings
-from disagg_core.spec import COMPONENTS, DisaggDeployment, Role, Spec
+from disagg_core.spec import COMPONENTS, DisaggDeployment, Role
 from disagg_core.supervision.health import can_serve
 from disagg_core.supervision.observation import Observation
 from disagg_core.supervision.policy import GRACE_SECONDS, Event, decide, releases
@@ -20,13 +19,6 @@ from disagg_core.supervision.status import Status
 
 TURN_SECONDS = 0.1
 _FAREWELL_SECONDS = 2  # past a drain, to say so to clients and exit
-
-
-def without_ctx(spec: Spec) -> Spec | None:
-    """The spec to run instead where NIXL does not exist."""
-    if sys.platform == "linux" or not spec.initial_replicas("ctx"):
-        return None
-    return spec.model_copy(update={"ctx": spec.ctx.model_copy(update={"replicas": 0})})
 
 
 class LocalDeployment:

@@ -2,7 +2,7 @@
 
 from disagg_core.supervision.observation import Observation
 from disagg_core.supervision.status import Fill
-from disagg_core.worker_status import GateResult, StepTimes
+from disagg_core.worker_status import GateResult, GateStatus, StepTimes
 
 
 def overall_fill(seen: Observation, before: Fill | None) -> Fill | None:
@@ -18,14 +18,15 @@ def overall_fill(seen: Observation, before: Fill | None) -> Fill | None:
     states = {gate.state for gate in gates}
     fill.state = "Failed" if "Failed" in states else states.pop() if len(states) == 1 else "Filling"
     fill.summary = f"{fill.ready}/{fill.target}"
-    results = [gate.result for gate in gates if gate.result]
-    if len(results) == len(gates):
-        fill.result = _combined(results)
+    fill.result = combined_result(gates)
     return fill
 
 
-def _combined(results: list[GateResult]) -> GateResult:
-    """Sizes and rates add up. Times are the slowest worker's."""
+def combined_result(gates: list[GateStatus]) -> GateResult | None:
+    """Once every gate has one. Sizes and rates add up, and times are the slowest worker's."""
+    results = [gate.result for gate in gates if gate.result]
+    if not results or len(results) < len(gates):
+        return None
     times = [result.step_milliseconds.model_dump() for result in results]
     return GateResult(
         time=max(result.time for result in results),

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 
 from disagg_core.errors import GATE_FAILURES
+from disagg_core.supervision.fill import combined_result
 from disagg_core.wire import Failure
+from disagg_core.worker_status import GateResult
 from disagg_router.workers.remote import Remote
 
 
@@ -15,6 +17,8 @@ class Gates:
         """Whether every worker serves."""
         self.failure: Failure | None = None
         """Given to later requests until the worker to blame is replaced, so that retries do not hide it."""
+        self.result: GateResult | None = None
+        """Kept when the workers are released."""
         self._expected_workers = expected_workers
         self._culprit = ""
 
@@ -22,6 +26,8 @@ class Gates:
         """Returns a failure that is new."""
         self.closed = any(worker.gate_closed for worker in workers)
         self.complete = sum(worker.serving for worker in workers) >= self._expected_workers
+        if self.complete:
+            self.result = combined_result([w.status.fill_gate for w in workers if w.status.fill_gate])
         news = None
         for worker in workers:
             gate = worker.status.fill_gate

@@ -14,7 +14,7 @@ from yarl import URL
 
 from disagg_core import wire
 from disagg_core.settings import WORKER_PORT, RouterSettings
-from disagg_core.worker_status import LoadedModel, WorkerStatus, mismatches
+from disagg_core.worker_status import Fault, LoadedModel, WorkerStatus, mismatches
 from disagg_router.text.vocabulary import Vocabulary
 from disagg_router.workers.gates import Gates
 from disagg_router.workers.remote import Remote
@@ -39,12 +39,20 @@ class Pool:
         self._followed: set[str] = set()
         self._workers: dict[str, Remote] = {}
         self._loading: set[str] = set()
-        self._last_trouble: dict[str, str] = {}
+        self._departed: dict[str, WorkerStatus] = {}  # the last of each role to stop answering
+        self._tokenizer_trouble: str | None = None
         self._tasks = asyncio.TaskGroup()
 
     @property
     def workers(self) -> list[Remote]:
         return [worker for worker in self._workers.values() if worker.reachable]
+
+    @property
+    def faults(self) -> list[Fault]:
+        """Of the workers that answer, and of the last in a role that has none."""
+        statuses = [worker.status for worker in self.workers]
+        statuses += [last for role, last in self._departed.items() if all(s.role != role for s in statuses)]
+        return [status.fault for status in statuses if status.fault]
 
     def why_not(self) -> str:
         """Why no request can be served."""
@@ -52,9 +60,9 @@ class Pool:
         reasons = [_describe(status) for status in statuses if status.state != "Serving" or status.fault]
         for role in ("gen", "ctx") if self._settings.disaggregated else ("gen",):
             if not any(status.role == role for status in statuses):
-                reasons += [f"No {role.upper()} worker is up.", self._last_trouble.get(role, "")]
+                reasons += [f"No {role.upper()} worker is up.", _last_seen(self._departed.get(role))]
         if any(worker.status.model and not worker.readable for worker in self.workers):
-            reasons.append(self._last_trouble.get("tokenizer", "The router is loading the tokenizer."))
+            reasons.append(self._tokenizer_trouble or "The router is loading the tokenizer.")
         return " ".join(filter(None, [*reasons[:8], *mismatches(statuses)[:1]]))
 
     async def run(self) -> None:
@@ -97,7 +105,7 @@ class Pool:
                 if worker:
                     # New work goes elsewhere at once. A dead worker's legs break by themselves.
                     worker.reachable = False
-                    self._last_trouble[worker.status.role] = _last_seen(worker.status)
+                    self._departed[worker.status.role] = worker.status
                     if time.monotonic() - worker.heard >= timeout:
                         self._lose(url, f"was silent for {timeout:g} s (spec.recovery.peerTimeoutSeconds).")
             else:
@@ -140,13 +148,13 @@ class Pool:
             vocabulary = await asyncio.to_thread(Vocabulary.load, files, model.vocab_size)
         except Exception as error:  # the files are a user's, and transformers may raise anything
             problem = f"The router could not load the tokenizer: {type(error).__name__}: {error!s:.300}"
-            self._last_trouble["tokenizer"] = problem
+            self._tokenizer_trouble = problem
             log.warning("%s", problem)
             await asyncio.sleep(_TOKENIZER_RETRY_SECONDS)
         else:
             in_use = {worker.model.identity.tokenizer for worker in self._workers.values() if worker.readable}
             self.vocabularies = {name: self.vocabularies[name] for name in in_use} | {identity: vocabulary}
-            self._last_trouble.pop("tokenizer", None)
+            self._tokenizer_trouble = None
         finally:
             self._loading.remove(identity)
 
@@ -166,7 +174,9 @@ def _describe(status: WorkerStatus) -> str:
     return f"{status.name}: {activity}."
 
 
-def _last_seen(status: WorkerStatus) -> str:
+def _last_seen(status: WorkerStatus | None) -> str:
+    if status is None:
+        return ""
     if status.fault:
         return _describe(status)
     if status.fill_gate and status.fill_gate.result and status.state == "Draining":

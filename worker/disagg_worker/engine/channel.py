@@ -18,8 +18,11 @@ class Channel:
         threading.Thread(target=self._read, name="channel", daemon=True).start()
 
     def send(self, update: Update) -> None:
-        with self._sending:
-            self._socket.sendall(frame(update))
+        try:
+            with self._sending:
+                self._socket.sendall(frame(update))
+        except ConnectionError:
+            os._exit(0)  # the front has gone
 
     def wake(self) -> None:
         """Ends a `receive` early, from any thread."""

@@ -23,9 +23,12 @@ def ping_interval(peer_timeout: float) -> float:
     return peer_timeout * 2 / 3
 
 
-async def serve_subscription(worker: Worker, request: web.Request) -> web.WebSocketResponse:
+async def serve_subscription(worker: Worker, request: web.Request) -> web.StreamResponse:
     socket = web.WebSocketResponse(heartbeat=ping_interval(worker.settings.peer_timeout), compress=False)
-    await socket.prepare(request)
+    try:
+        await socket.prepare(request)
+    except ConnectionError:  # GEN has hung up already
+        return web.Response()
     with contextlib.suppress(ConnectionError, TimeoutError, ValidationError, aiohttp.WSMessageTypeError):
         subscribe = wire.SUBSCRIBE.validate_json(await socket.receive_bytes())
         leg = await worker.legs.expect(subscribe.attempt)

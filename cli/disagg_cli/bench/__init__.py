@@ -1,0 +1,1 @@
+"""`disagg bench`: synthetic load against any OpenAI server, and a report."""

@@ -1,0 +1,67 @@
+"""What a server says about itself before and after a run."""
+
+import asyncio
+import time
+from typing import NamedTuple
+
+import aiohttp
+from rich.console import Console
+
+from disagg_cli.completion import Refusal, chunks
+from disagg_cli.terminal import EXIT_FAILED, fail
+from disagg_core.fetch import fetch_status
+from disagg_core.wire import HEARTBEAT_SECONDS
+from disagg_core.worker_status import GateResult, RouterStatus
+
+_ANSWER_SECONDS = 10
+
+
+class Server(NamedTuple):
+    model: str
+    vocab_size: int | None = None
+    gate_target: int = 0
+    """How many requests its closed fill gates wait for."""
+
+
+async def discover(
+    session: aiohttp.ClientSession, url: str, model: str | None, wait: float, console: Console
+) -> Server:
+    deadline, said = time.monotonic() + wait, ""
+    while isinstance(found := await _look(session, url, model), str):
+        if time.monotonic() >= deadline:
+            fail(f"{found} With --wait, the run starts once the server is ready.", 1)
+        if found != said:
+            console.print(f"Waiting: {(said := found)}")
+        await asyncio.sleep(0.5)
+    return found
+
+
+async def gate_result(session: aiohttp.ClientSession, url: str) -> GateResult | None:
+    for _ in range(10):
+        if (status := await fetch_status(session, url, RouterStatus)) and status.gate_result:
+            return status.gate_result
+        await asyncio.sleep(HEARTBEAT_SECONDS)
+    return None
+
+
+async def _look(session: aiohttp.ClientSession, url: str, model: str | None) -> Server | str:
+    """Or why it is not ready."""
+    status = await fetch_status(session, url, RouterStatus, _ANSWER_SECONDS)
+    if status and status.phase in ("Failed", "Succeeded"):
+        fail(f"the deployment has {status.phase.lower()}. {status.problem or ''}", EXIT_FAILED)
+    if status and status.phase != "Ready":
+        return status.problem or "Not every worker serves yet."
+    try:
+        async with session.get(
+            f"{url}/v1/models", timeout=aiohttp.ClientTimeout(_ANSWER_SECONDS)
+        ) as response:
+            model = model or str((await anext(chunks(response)))["data"][0]["id"])
+    except (aiohttp.ClientError, OSError):
+        return f"Nothing answers at {url}."
+    except (Refusal, LookupError, TypeError) as error:
+        return f"{url}/v1/models names no model ({error}), and neither does --model."
+    if not status:
+        return Server(model)
+    gates = [worker.fill_gate for worker in status.workers if worker.fill_gate]
+    vocab_size = min(worker.model.vocab_size for worker in status.workers if worker.model)
+    return Server(model, vocab_size, sum(gate.target for gate in gates if gate.state != "Open"))

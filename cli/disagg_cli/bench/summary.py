@@ -1,0 +1,135 @@
+"""From samples to figures, and from figures to a verdict."""
+
+import itertools
+import math
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from disagg_cli.bench.load import Load, Sample
+from disagg_core.worker_status import GateResult, Record
+
+
+class Spread(Record):
+    """In milliseconds. A percentile is the least value that so many do not exceed."""
+
+    mean: float
+    p50: float
+    p90: float
+    p99: float
+    max: float
+
+
+class Errors(Record):
+    count: int
+    first_message: str
+
+
+class Summary(Record):
+    url: str
+    model: str
+    requests: int
+    concurrency: int
+    rate: float | None
+    seed: int
+    succeeded: int
+    errors: dict[str, Errors]
+    seconds: float
+    input_tokens: int
+    output_tokens: int
+    requests_per_second: float
+    tokens_per_second: float
+    """Of output."""
+    goodput: float
+    """Requests per second that met the objectives."""
+    time_to_first_token: Spread | None
+    inter_token_latency: Spread | None
+    request_latency: Spread | None
+    gate_result: GateResult | None = None
+
+
+class Objectives(NamedTuple):
+    """What one request must meet to count as goodput, in milliseconds."""
+
+    first_token: float = math.inf
+    mean_gap: float = math.inf
+
+    def met_by(self, sample: Sample) -> bool:
+        first, gaps = first_tokens([sample]), token_gaps([sample])
+        return max(first, default=0) <= self.first_token and statistics.fmean(gaps or [0]) <= self.mean_gap
+
+
+class Thresholds(NamedTuple):
+    max_errors: int = 0
+    max_ttft_ms: float = math.inf
+    max_itl_ms: float = math.inf
+    min_tokens_per_second: float = 0
+    min_goodput: float = 0
+
+    def missed_by(self, summary: Summary) -> list[str]:
+        first, gap = summary.time_to_first_token, summary.inter_token_latency
+        measured = (
+            summary.requests - summary.succeeded,
+            first.p99 if first else 0,
+            gap.p99 if gap else 0,
+            summary.tokens_per_second,
+            summary.goodput,
+        )
+        return [
+            f"--{name.replace('_', '-')} is {limit:g}, and the run had {value:g}."
+            for name, limit, value in zip(self._fields, self, measured, strict=True)
+            if (value > limit if name.startswith("max") else value < limit)
+        ]
+
+
+def first_tokens(samples: Sequence[Sample]) -> list[float]:
+    return [1000 * (sample.arrivals[0] - sample.sent) for sample in samples if sample.arrivals]
+
+
+def token_gaps(samples: Sequence[Sample]) -> list[float]:
+    return [
+        1000 * (later - earlier)
+        for sample in samples
+        for earlier, later in itertools.pairwise(sample.arrivals)
+    ]
+
+
+def summarise(load: Load, samples: Sequence[Sample], objectives: Objectives) -> Summary:
+    """Latencies and rates count the requests that succeeded, over the time of the whole run."""
+    good, seconds = (
+        [sample for sample in samples if not sample.error],
+        max(sample.ended for sample in samples),
+    )
+    errors: dict[str, Errors] = {}
+    for error in filter(None, (sample.error for sample in samples)):
+        errors.setdefault(error.code, Errors(count=0, first_message=error.message)).count += 1
+    output = sum(sample.output_tokens for sample in good)
+    return Summary(
+        url=load.url,
+        model=load.model,
+        requests=load.requests,
+        concurrency=load.concurrency,
+        rate=load.rate,
+        seed=load.seed,
+        succeeded=len(good),
+        errors=errors,
+        seconds=round(seconds, 3),
+        input_tokens=sum(sample.input_tokens for sample in good),
+        output_tokens=output,
+        requests_per_second=round(len(good) / seconds, 3),
+        tokens_per_second=round(output / seconds, 1),
+        goodput=round(sum(map(objectives.met_by, good)) / seconds, 3),
+        time_to_first_token=_spread(first_tokens(good)),
+        inter_token_latency=_spread(token_gaps(good)),
+        request_latency=_spread([1000 * (sample.ended - sample.sent) for sample in good]),
+    )
+
+
+def _spread(values: list[float]) -> Spread | None:
+    if not values:
+        return None
+    values = sorted(values)
+    p50, p90, p99, most = (
+        round(values[math.ceil(len(values) * rank / 100) - 1], 2) for rank in (50, 90, 99, 100)
+    )
+    return Spread(mean=round(statistics.fmean(values), 2), p50=p50, p90=p90, p99=p99, max=most)

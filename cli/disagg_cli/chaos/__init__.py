@@ -1,0 +1,1 @@
+"""`disagg chaos`: a fault drill."""

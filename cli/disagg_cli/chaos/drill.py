@@ -1,0 +1,206 @@
+"""An undisturbed run, then the same requests in rounds of one fault each."""
+
+import asyncio
+import contextlib
+import random
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import NamedTuple
+
+import aiohttp
+from rich.console import Console
+
+from disagg_cli.chaos.cases import Case, make_cases
+from disagg_cli.chaos.faults import Fault, choose_fault
+from disagg_cli.chaos.tally import Tally
+from disagg_cli.completion import Refusal, chunks
+from disagg_cli.local.amend import amended
+from disagg_cli.local.deployment import TURN_SECONDS, LocalDeployment
+from disagg_cli.terminal import EXIT_FAILED, show_event
+from disagg_core.fetch import fetch_status
+from disagg_core.spec import DisaggDeployment
+from disagg_core.worker_status import RouterStatus
+
+_SETTLE_SECONDS = 10
+_ANSWER_SECONDS = 120  # for the model's own work, on top of every wait that the spec allows
+
+
+class Plan(NamedTuple):
+    requests: int
+    faults: int
+    seed: int
+    concurrency: int
+
+
+class _Failed(Exception):
+    pass
+
+
+async def run(manifest: DisaggDeployment, plan: Plan, log: int, console: Console) -> int:
+    manifest = amended(manifest, {"model": {"dtype": "float32"}})
+    # The judge shares nothing with the drill: no transfer, and no cache.
+    judge = amended(
+        manifest, {"ctx": {"replicas": 0}, "gen": {"replicas": 1, "kvCache": {"prefixCaching": False}}}
+    )
+    subject = amended(manifest, {"recovery": {"maxRestarts": 2**31 - 1}})
+    recovery, router, code = manifest.spec.recovery, manifest.spec.router, EXIT_FAILED
+    each_try = router.queue_timeout_seconds + recovery.stall_timeout_seconds + recovery.peer_timeout_seconds
+    patience = aiohttp.ClientTimeout(sock_read=(router.max_retries + 1) * each_try + _ANSWER_SECONDS)
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=patience) as session:
+        drill = _Drill(plan, session, console)
+        try:
+            async with _supervised(judge, log, console) as deployment:
+                cases = await drill.rehearse(deployment, manifest.spec.ctx.kv_cache.max_tokens)
+            async with _supervised(subject, log, console) as deployment:
+                await drill.perform(deployment, cases)
+            drill.tally.show(console)
+            code = 0 if drill.tally.passed else 1
+        except* (_Failed, Refusal) as group:
+            console.print(f"The drill cannot go on: {_first(group)}")
+    return code
+
+
+class _Drill:
+    def __init__(self, plan: Plan, session: aiohttp.ClientSession, console: Console) -> None:
+        self.tally = Tally()
+        self._plan, self._session, self._console = plan, session, console
+        self._chance = random.Random(plan.seed)
+
+    async def rehearse(self, deployment: LocalDeployment, ctx_tokens: int | None) -> list[Case]:
+        async def learn(case: Case) -> None:
+            body = case.body() | {"stream": False, "logprobs": 2}
+            async with self._session.post(f"{deployment.url}/v1/completions", json=body) as response:
+                async for chunk in chunks(response):
+                    case.learn(chunk["choices"][0])
+
+        [gen] = (await self._status(deployment)).workers
+        assert gen.model
+        room = min(
+            gen.model.max_length, gen.blocks.total * gen.model.identity.block_size, ctx_tokens or 2**31
+        )
+        cases = make_cases(self._plan.requests, self._chance, gen.model.vocab_size, room)
+        self._console.print(f"Answering {len(cases)} requests undisturbed, in float32.")
+        await self._each(cases, learn)
+        return cases
+
+    async def perform(self, deployment: LocalDeployment, cases: list[Case]) -> None:
+        rounds, timeout = max(1, self._plan.faults), deployment.spec.recovery.peer_timeout_seconds
+        leaks: dict[str, int] = {}
+        for number in range(rounds):
+            fault = choose_fault(deployment.workers, self._chance, timeout) if self._plan.faults else None
+            await self._round(deployment, cases[number::rounds], fault, f"{number + 1}/{rounds}")
+            # After every round, since the next fault may take a leak away with its worker.
+            leaks |= await self._held_blocks(deployment)
+            self.tally.leaked = sum(leaks.values())
+
+    async def _round(
+        self, deployment: LocalDeployment, cases: list[Case], fault: Fault | None, title: str
+    ) -> None:
+        trigger, due = self._chance.choice(cases[: len(cases) // 2 + 1]) if cases else None, asyncio.Event()
+
+        async def ask(case: Case) -> None:
+            if case is trigger:
+                asyncio.get_running_loop().call_later(self._chance.uniform(0, 0.02), due.set)
+            await self._ask(deployment.url, case)
+
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._each(cases, ask))
+            if fault:
+                if trigger:
+                    await due.wait()
+                began = time.monotonic()
+                await fault.strike()
+                await _until_whole(deployment)
+                self.tally.recoveries[fault.kind].append(seconds := time.monotonic() - began)
+                self._console.print(
+                    f"{title}: {fault.kind} ({fault.victim.name}), whole again in {seconds:.1f} s"
+                )
+
+    async def _each(self, cases: list[Case], action: Callable[[Case], Awaitable[None]]) -> None:
+        remaining = iter(cases)
+
+        async def client() -> None:
+            for case in remaining:
+                await action(case)
+
+        async with asyncio.TaskGroup() as tasks:
+            for _ in range(self._plan.concurrency):
+                tasks.create_task(client())
+
+    async def _ask(self, url: str, case: Case) -> None:
+        tally, finish, failure, left = self.tally, None, None, False
+        tokens: list[int] = []
+        try:
+            async with asyncio.timeout(case.leave_after):
+                async with self._session.post(f"{url}/v1/completions", json=case.body()) as response:
+                    async for chunk in chunks(response):
+                        tokens += chunk["choices"][0]["token_ids"]
+                        finish = chunk["choices"][0]["finish_reason"]
+        except aiohttp.SocketTimeoutError:
+            tally.hung += 1
+            return
+        except TimeoutError:
+            left = True
+        except Refusal as refusal:
+            failure = refusal
+        except aiohttp.ClientError as error:
+            failure = Refusal("connection_error", repr(error))
+        whole = not (left or failure)
+        if not case.agrees(tokens, whole=whole) or (whole and finish != "length"):
+            tally.wrong += 1
+            self._console.print(f"Wrong: {case.body()} gave {tokens} ({finish}), not {case.expected}")
+        elif failure:
+            if not tally.failed[failure.code]:
+                self._console.print(f"The first {failure}")
+            tally.failed[failure.code] += 1
+        else:
+            tally.exact += whole
+            tally.disconnected += left
+
+    async def _held_blocks(self, deployment: LocalDeployment) -> dict[str, int]:
+        """By incarnation, once there has been time for them to come back."""
+        deadline = time.monotonic() + deployment.spec.recovery.stall_timeout_seconds + _SETTLE_SECONDS
+        while True:
+            await _until_whole(deployment)
+            status = await self._status(deployment)
+            held = {w.incarnation: w.blocks.total - w.blocks.free - w.blocks.cached for w in status.workers}
+            if not (any(held.values()) or status.in_flight):
+                return held
+            if time.monotonic() > deadline:
+                self.tally.hung += status.in_flight
+                return held
+
+    async def _status(self, deployment: LocalDeployment) -> RouterStatus:
+        if status := await fetch_status(self._session, deployment.url, RouterStatus, _SETTLE_SECONDS):
+            return status
+        raise _Failed("the router does not answer.")
+
+
+@contextlib.asynccontextmanager
+async def _supervised(
+    manifest: DisaggDeployment, log: int, console: Console
+) -> AsyncIterator[LocalDeployment]:
+    async def supervise() -> None:
+        while not deployment.status.finished:
+            for event in deployment.turn():
+                if event.warning and deployment.status.phase == "Pending":
+                    show_event(console, event)
+            await asyncio.sleep(TURN_SECONDS)
+        raise _Failed(deployment.status.condition and deployment.status.condition.message)
+
+    async with LocalDeployment(manifest, 0, log).running() as deployment, asyncio.TaskGroup() as tasks:
+        console.print(f"Starting {', '.join(worker.name for worker in deployment.workers)}.")
+        supervising = tasks.create_task(supervise())
+        await _until_whole(deployment)
+        yield deployment
+        supervising.cancel()
+
+
+async def _until_whole(deployment: LocalDeployment) -> None:
+    await asyncio.sleep(3 * TURN_SECONDS)  # for a fresh probe
+    while deployment.status.phase != "Ready":
+        await asyncio.sleep(TURN_SECONDS)
+
+
+def _first(error: BaseException) -> BaseException:
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

@@ -1,0 +1,54 @@
+"""The drill's faults. Each is a signal to processes that the drill itself has started."""
+
+import asyncio
+import contextlib
+import random
+import signal
+from dataclasses import dataclass
+from typing import Literal
+
+import psutil
+
+from disagg_cli.local.deployment import TURN_SECONDS
+from disagg_cli.local.slot import Slot
+
+
+@dataclass(frozen=True)
+class Fault:
+    victim: Slot
+    action: Literal["kill", "freeze", "pause"]
+    """A freeze lasts until the supervisor acts. A pause ends, so what was held up arrives late."""
+    engine_only: bool
+    pause_seconds: float
+
+    @property
+    def kind(self) -> str:
+        return f"{self.action} {self.victim.component.upper()}{' engine' if self.engine_only else ''}"
+
+    async def strike(self) -> None:
+        """Returns once the fault is over, or its victim has been replaced."""
+        while not (status := self.victim.worker) or status.state != "Serving":
+            await asyncio.sleep(TURN_SECONDS)
+        run, processes = self.victim.run, []
+        for pid in status.engine_pids if self.engine_only else [status.pid, *status.engine_pids]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                processes.append(psutil.Process(pid))  # which knows if its id is reused
+        _send(processes, signal.SIGKILL if self.action == "kill" else signal.SIGSTOP)
+        if self.action == "pause":
+            await asyncio.sleep(self.pause_seconds)
+            _send(processes, signal.SIGCONT)
+            return
+        while self.victim.run == run:
+            await asyncio.sleep(TURN_SECONDS)
+
+
+def choose_fault(workers: list[Slot], chance: random.Random, peer_timeout: float) -> Fault:
+    actions: list[Literal["kill", "freeze", "pause"]] = ["kill", "freeze", "pause"]
+    pause = chance.uniform(0.2, 1.5) * peer_timeout
+    return Fault(chance.choice(workers), chance.choice(actions), chance.random() < 0.5, pause)
+
+
+def _send(processes: list[psutil.Process], number: int) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)

@@ -1,0 +1,42 @@
+"""What became of a drill's requests, blocks and workers."""
+
+import statistics
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from rich.console import Console
+from rich.table import Table
+
+
+@dataclass
+class Tally:
+    exact: int = 0
+    disconnected: int = 0
+    failed: Counter[str] = field(default_factory=Counter)
+    wrong: int = 0
+    hung: int = 0
+    leaked: int = 0
+    recoveries: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+
+    @property
+    def passed(self) -> bool:
+        return not (self.wrong or self.hung or self.leaked)
+
+    def show(self, console: Console) -> None:
+        kept = self.exact + self.failed.total() + self.wrong + self.hung
+        counts = Table("Requests", "Count", box=None)
+        counts.add_row("exact", f"{self.exact} ({self.exact / max(1, kept):.2%} of those that stayed)")
+        counts.add_row("disconnected", str(self.disconnected))
+        counts.add_row("failed", str(self.failed.total()))
+        for code, count in self.failed.most_common():
+            counts.add_row(f"  {code}", str(count))
+        for name, count in (("wrong", self.wrong), ("hung", self.hung), ("blocks leaked", self.leaked)):
+            counts.add_row(name, str(count), style="bold red" if count else None)
+        times = Table("Fault", "Count", "Median recovery", "Longest", box=None)
+        for kind, seconds in sorted(self.recoveries.items()):
+            times.add_row(
+                kind, str(len(seconds)), f"{statistics.median(seconds):.1f} s", f"{max(seconds):.1f} s"
+            )
+        for table in (counts, times):
+            console.print()
+            console.print(table)

@@ -1,0 +1,91 @@
+"""Where a deployment's state comes from: its router, or its resource."""
+
+import contextlib
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+
+import aiohttp
+from pydantic import ValidationError
+
+from disagg_cli.terminal import base_url, fail
+from disagg_core.fetch import fetch_status
+from disagg_core.spec import GROUP, KIND, NAME_PATTERN, PLURAL
+from disagg_core.supervision.status import Status
+from disagg_core.worker_status import RouterStatus
+
+_ANSWER_SECONDS = 5
+_KIND_NAMES = ("disagg", KIND.lower(), PLURAL, f"{KIND.lower()}.{GROUP}", f"{PLURAL}.{GROUP}")
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    phase: str
+    """Unreachable if nothing answered."""
+    message: str
+    done: bool = False
+    """Ready or, for a job, Succeeded."""
+    resource: Status | None = None
+    router: RouterStatus | None = None
+
+
+Source = Callable[[], Awaitable[Snapshot]]
+
+
+def open_source(
+    target: str, namespace: str | None, *, workers: bool
+) -> contextlib.AbstractAsyncContextManager[Source]:
+    kind, _, name = target.strip().rpartition("/")
+    if kind.lower() in ("", *_KIND_NAMES) and re.fullmatch(NAME_PATTERN, name):
+        return _resource(name, namespace, workers)
+    return _router(base_url(target))
+
+
+@contextlib.asynccontextmanager
+async def _router(url: str) -> AsyncIterator[Source]:
+    async def look() -> Snapshot:
+        if not (status := await fetch_status(session, url, RouterStatus, _ANSWER_SECONDS)):
+            return Snapshot("Unreachable", f"No disagg router answers at {url}.")
+        done = status.phase == ("Succeeded" if status.once else "Ready")
+        problem = None if done else status.problem
+        return Snapshot(status.phase, problem or url, done, router=status)
+
+    async with aiohttp.ClientSession() as session:
+        yield look
+
+
+@contextlib.asynccontextmanager
+async def _resource(name: str, namespace: str | None, workers: bool) -> AsyncIterator[Source]:
+    from kubernetes.aio.config import ConfigException  # slow to import
+
+    from disagg_operator.api import Api, ApiError, connect, context_namespace
+
+    async def look() -> Snapshot:
+        try:
+            resource = await api.get(KIND, name)
+        except (ApiError, aiohttp.ClientError, OSError) as error:
+            if isinstance(error, ApiError) and error.status in (401, 403):
+                fail(error.message)
+            return Snapshot("Unreachable", f"The API server does not answer: {error!r}")
+        if resource is None:
+            fail(f"there is no {KIND} named {name} in the namespace {api.namespace}")
+        status, router = Status.model_validate(resource.get("status", {})), None
+        if workers:  # through the API server, which reaches the Service from anywhere
+            with contextlib.suppress(ApiError, aiohttp.ClientError, OSError, ValidationError):
+                router = RouterStatus.model_validate(await api.get("Service", f"{name}:http/proxy/status"))
+        if status.observed_generation != resource["metadata"]["generation"] or not status.condition:
+            return Snapshot("Pending", "The operator has not seen this spec yet.", False, status, router)
+        once = (resource["spec"].get("fillGate") or {}).get("once")
+        done = status.phase == "Succeeded" if once else status.condition.type == "Ready"
+        return Snapshot(status.phase, status.condition.message, done, status, router)
+
+    try:
+        client, namespace = await connect(), namespace or context_namespace()
+    except ConfigException as error:
+        fail(
+            f"{name} is taken for a resource's name, and no cluster is configured ({error}). "
+            "A URL starts with http://."
+        )
+    async with client:
+        api = Api(client, namespace)
+        yield look

@@ -1,0 +1,32 @@
+"""What the router says at `/status`."""
+
+from disagg_core.errors import Reason, RequestError
+from disagg_core.worker_status import RouterStatus, mismatches
+from disagg_router.workers.dispatcher import Dispatcher
+
+
+def router_status(dispatcher: Dispatcher, in_flight: int) -> RouterStatus:
+    pool, gate = dispatcher.pool, dispatcher.settings.fill_gate
+    workers = sorted((worker.status for worker in pool.workers), key=lambda status: status.name)
+    status = RouterStatus(
+        ready=True,
+        once=bool(gate and gate.once),
+        gate_result=pool.gates.result,
+        in_flight=in_flight,
+        queued=dispatcher.queued,
+        workers=workers,
+        mismatches=mismatches(workers),
+    )
+    try:
+        dispatcher.room()
+    except RequestError as error:
+        status.ready, status.problem = False, error.message
+    reasons = [fault.reason for fault in pool.faults]
+    stalled = pool.gates.failure or Reason.WORKER_STALLED in reasons
+    if status.once and status.gate_result:
+        status.phase = "Succeeded"
+    elif status.ready:
+        status.phase = "Ready" if pool.gates.complete or not gate else "Pending"
+    elif any(reason.incurable for reason in reasons) or (status.once and stalled):
+        status.phase = "Failed"
+    return status
