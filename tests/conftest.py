@@ -1,0 +1,33 @@
+import os
+
+# Triton reads this when it is imported. The processes that tests start do not inherit it.
+os.environ.setdefault("TRITON_INTERPRET", "1")
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+pytest.register_assert_rewrite("tests.support", "tests.scenarios")
+
+from tests.support.models import Reference, write_tiny_model  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a small random Llama."""
+    return write_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def reference(tiny):
+    return Reference(tiny)
+
+
+@pytest.fixture(scope="session")
+def repeats():
+    """Scales a long test down, unless DISAGG_FULL_TESTS is set."""
+    return lambda quick, full: full if os.environ.get("DISAGG_FULL_TESTS") else quick

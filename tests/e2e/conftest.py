@@ -1,0 +1,31 @@
+import itertools
+
+import pytest
+
+from disagg_operator.merge import merge
+from tests.support import cluster
+from tests.support.models import smol_folder
+from tests.support.up import manifest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def namespace(tiny):
+    cluster.clean_up()
+    cluster.prepare({"tiny": tiny, "smol": smol_folder()})
+    yield
+    cluster.clean_up()
+    assert "Traceback" not in cluster.kubectl("logs", *cluster.OPERATOR)
+
+
+@pytest.fixture(scope="session")
+def deploy():
+    """Applies the tiny model under a new name, with these parts of the spec."""
+    numbers = itertools.count()
+    signals = {"podTemplate": {"spec": {"shareProcessNamespace": True}}}
+
+    def apply(*, ready=True, **spec):
+        base = manifest("/models/tiny", ctx=signals, gen=signals, model={"claimName": "models"})
+        document = merge(base, {"metadata": {"name": f"tiny{next(numbers)}"}, "spec": spec})
+        return cluster.Applied(document, ready=ready)
+
+    return apply

@@ -1,0 +1,120 @@
+import contextlib
+
+import pytest
+
+from tests.support.client import greedy
+from tests.support.cluster import OPERATOR, kubectl
+from tests.support.models import prompt_of
+from tests.support.processes import wait_until
+from tests.support.up import manifest
+
+AGGREGATED = {"ctx": {"replicas": 0}}
+
+
+def worker(**container):
+    return {"podTemplate": {"spec": {"containers": [{"name": "worker", **container}]}}}
+
+
+def versions(deployment):
+    things = [deployment.resource(), *deployment.children()]
+    return {(each["kind"], each["metadata"]["name"]): each["metadata"]["resourceVersion"] for each in things}
+
+
+def test_each_fault_is_reported_in_its_own_words_and_holds_up_no_other_deployment(deploy):
+    """All at once. No router is needed to see them, and each would take a core's time to start."""
+    once = {"recovery": {"maxRestarts": 0}}
+    cases = [
+        ({"model": {"name": "/models/none"}}, "Failed", "InvalidModel", "no directory /models/none"),
+        ({"image": "localhost/none:0"}, "Pending", "ImagePullFailed", "localhost/none:0"),
+        (
+            {"gen": {"resources": {"limits": {"nvidia.com/gpu": 99}}}},
+            "Pending",
+            "Unschedulable",
+            "nvidia.com/gpu",
+        ),
+        ({"gen": worker(imagePullPolcy="Never")}, "Failed", "InvalidSpec", "imagePullPolcy"),
+        (
+            {"gen": {"resources": {"limits": {"memory": "120Mi"}}}} | once,
+            "Failed",
+            "RestartBudgetSpent",
+            "limits.memory",
+        ),
+        (
+            {
+                "gen": worker(command=["sh", "-c", "echo no such flag; exit 7"]),
+                "recovery": {"maxRestarts": 1},
+            },
+            "Failed",
+            "RestartBudgetSpent",
+            "code 7. Its last line was: no such flag",
+        ),
+    ]
+    with contextlib.ExitStack() as stack:
+        common = AGGREGATED | {"ready": False, "router": {"replicas": 0}}
+        broken = [stack.enter_context(deploy(**common, **spec)) for spec, *_ in cases]
+        for deployment, (_, phase, reason, words) in zip(broken, cases, strict=True):
+            condition = deployment.wait_reason(reason)
+            assert words in condition["message"]
+            assert condition["type"] == ("Stalled" if phase == "Failed" else "Reconciling")
+            assert deployment.current()["phase"] == phase
+            wait_until(lambda d=deployment, w=words: any(w in message for _, message in d.events()), 10)
+        assert [deployment.current()["restarts"] for deployment in broken] == [0, 0, 0, 0, 0, 1]
+        assert broken[4].current()["lastFault"]["reason"] == "OutOfMemory"
+
+
+def test_a_stall_is_restarted_and_a_new_operator_keeps_the_history_and_writes_nothing(deploy, reference):
+    with deploy(recovery={"stallTimeoutSeconds": 8}) as served:
+        [gen], prompt = served.workers("gen"), prompt_of(40)
+        stream = served.start(greedy(prompt, 4000, stream=True))
+        served.signal(gen, "STOP", gen["enginePids"])
+        reference.assert_exact(prompt, stream.finish().tokens, 4000)
+        wait_until(lambda: served.current()["restarts"] == 1 and served.current()["phase"] == "Ready")
+        assert (
+            served.current()["lastFault"].items()
+            >= {"reason": "WorkerStalled", "worker": gen["name"]}.items()
+        )
+        wait_until(lambda: [pod["metadata"]["name"] != gen["name"] for pod in served.pods("gen")] == [True])
+
+        kubectl("annotate", "service", served.name, "example.com/theirs=kept")
+        kubectl("delete", "service", f"{served.name}-workers")
+        wait_until(lambda: len(served.children("services")) == 2, 20)
+
+        before = versions(served)
+        kubectl("rollout", "restart", *OPERATOR)
+        kubectl("rollout", "status", *OPERATOR)
+        with deploy(ready=False, gen={"replicas": 0}, router={"replicas": 0}, **AGGREGATED) as marker:
+            marker.wait_reason("ScaledToZero")  # so the new operator has been through its deployments
+        assert versions(served) == before
+        assert "kept" in kubectl("get", "service", served.name, "--output=yaml")
+
+
+def test_a_frozen_front_is_killed_by_its_probe_and_counted_as_a_stall(deploy):
+    with deploy(recovery={"stallTimeoutSeconds": 6}, **AGGREGATED) as served:
+        served.freeze(*served.workers("gen"))
+        wait_until(lambda: served.current()["restarts"] == 1, 90, served.current)
+        assert "liveness probe" in served.current()["lastFault"]["message"]
+        served.wait_phase("Ready")
+        assert (served.current()["restarts"], served.current()["lastFault"]["reason"]) == (1, "WorkerStalled")
+
+
+@pytest.mark.parametrize(
+    ("name", "spec", "words"),
+    [
+        ("llama-3.1-8b", {}, "must start with a letter"),
+        ("8b", {}, "must start with a letter"),
+        ("a" * 60, {}, "at most 55"),
+        ("typo", {"gen": {"replica": 2}}, "spec.gen.replica"),
+        ("gate", {"fillGate": {"target": 4}, "ctx": {"replicas": 0}}, "needs a CTX worker"),
+        ("gate", {"fillGate": {"target": 4}, "router": {"replicas": 2}}, "exactly one router"),
+        (
+            "gate",
+            {"fillGate": {"target": 4, "skipContext": True}, "ctx": {"replicas": 1}},
+            "remove ctx.replicas",
+        ),
+        ("gate", {"fillGate": {"target": 4, "stallTimeoutSeconds": -1}}, "stallTimeoutSeconds"),
+    ],
+)
+def test_the_api_server_refuses_a_bad_manifest_with_the_rule(name, spec, words):
+    assert words in kubectl(
+        "apply", "--dry-run=server", "-f-", stdin=manifest("m", name, **spec), check=False
+    )

@@ -1,0 +1,65 @@
+"""Compiles exactly what the back end would launch, for a GPU that is not there. Prints lines of JSON."""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
+
+from disagg_worker.kernels.interface import HeadNorm, new_cache
+from disagg_worker.kernels.triton.backend import TritonBackend
+from tests.support.kernels import batch_of, scattered_rows
+
+# Between them, these use every entry of the attention kernels' tile tables, in every dtype that can.
+SHAPES = {
+    "SmolLM2-135M": (torch.bfloat16, 9, 3, 64, 576, False),
+    "Llama-3.1-8B": (torch.bfloat16, 32, 8, 128, 4096, False),
+    "Qwen3-0.6B in float16": (torch.float16, 16, 8, 128, 1024, True),
+    "heads of 256": (torch.bfloat16, 8, 4, 256, 2048, False),
+    "heads of 32 in float32": (torch.float32, 4, 2, 32, 128, False),
+    "SmolLM2-135M in float32": (torch.float32, 9, 3, 64, 576, False),
+    "Llama-3.1-8B in float32": (torch.float32, 32, 8, 128, 4096, False),
+    "heads of 256 in float32": (torch.float32, 8, 4, 256, 2048, False),
+}
+
+
+def launches(dtype, heads, kv_heads, size, hidden, normed):
+    found = []
+    backend, x = TritonBackend(132, found.append), torch.empty(3, hidden, dtype=dtype)
+    backend.add_rms_norm(x, x, x[0], 1e-5)
+    backend.silu_mul(x)
+    batch = batch_of(scattered_rows([(5, 1), (0, 2)], 16), 16, "cpu")
+    attend = backend.attention(
+        batch, new_cache(2, kv_heads, 2, 16, size, x), torch.empty(8, 2, size // 2), heads
+    )
+    attend(1, x.new_empty(3, heads + 2 * kv_heads, size), HeadNorm(x[0], x[1], 1e-6) if normed else None)
+    return found
+
+
+def compile_launch(launch, target):
+    """Specialises on the arguments as a real launch does, since alignment decides how loads are pipelined."""
+    kernel, backend = launch.kernel, make_backend(target)
+    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    bound, specialization, options = bind(*launch.args, **launch.options)
+    options, signature, constants, attributes = kernel._pack_args(
+        backend, launch.options, bound, specialization, options
+    )
+    return triton.compile(ASTSource(kernel, signature, constants, attributes), target, options.__dict__)
+
+
+if __name__ == "__main__":
+    target = GPUTarget("cuda", int(sys.argv[1]), 32)
+    for name, shape in SHAPES.items():
+        for launch in launches(*shape):
+            compiled = compile_launch(launch, target)
+            facts = {
+                "shape": name,
+                "kernel": launch.kernel.__name__,
+                "half": shape[0].itemsize == 2,
+                "shared": compiled.metadata.shared,
+                "tensor_cores": "mma" in compiled.asm["ptx"],
+            }
+            print(json.dumps(facts), flush=True)

@@ -1,0 +1,27 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.processes import ROOT, clean_environment
+
+pytest.importorskip("triton")
+
+# What one block may use, from the CUDA programming guide. sm_80's code also runs on sm_86 and sm_89.
+SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("architecture", SHARED_MEMORY)
+def test_every_kernel_compiles_within_shared_memory(architecture):
+    command = [sys.executable, "-m", "tests.kernels.compile_offline", str(architecture)]
+    lines = subprocess.check_output(command, env=clean_environment(), cwd=ROOT).splitlines()
+    kernels = [json.loads(line) for line in lines]
+    names = {"_add_rms_norm", "_silu_mul", "_rope_and_write", "_decode", "_merge", "_prefill"}
+    assert {kernel["kernel"] for kernel in kernels} == names
+    assert [kernel for kernel in kernels if kernel["shared"] > SHARED_MEMORY[architecture]] == []
+    attention = [
+        kernel for kernel in kernels if kernel["kernel"] in ("_decode", "_prefill") and kernel["half"]
+    ]
+    assert all(kernel["tensor_cores"] for kernel in attention)

@@ -1,0 +1,90 @@
+import pytest
+import torch
+
+from disagg_worker.model.executor import batch_buckets
+from tests.support.engine import Stepper, load
+from tests.support.models import Reference, prompt_of, write_tiny_model
+
+EDGES = [1, 2, 15, 16, 17, 31, 32, 33, 63, 64, 65, 100]  # of blocks of 16 and chunks of 32
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+FAMILIES = {
+    "llama": ("llama", {}),
+    "llama, tied, with biases": (
+        "llama",
+        {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
+    ),
+    "llama 3": ("llama", {"rope_parameters": LLAMA3_ROPE}),
+    "mistral": ("mistral", {"sliding_window": None, "head_dim": 24}),
+    "qwen2": ("qwen2", {"num_key_value_heads": 1}),
+    "qwen3": ("qwen3", {"head_dim": 32}),
+}
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_family_is_exact_alone_batched_and_cached(name, tmp_path):
+    family, changes = FAMILIES[name]
+    folder = write_tiny_model(tmp_path, family, **changes)
+    reference, model, prompts = Reference(folder), load(folder), [prompt_of(length) for length in EDGES]
+    alone = [Stepper(model).generate([prompt], 20)[0] for prompt in prompts]
+    stepper = Stepper(model)
+    batched, cached = stepper.generate(prompts, 20), stepper.generate(prompts, 20)
+    for outputs in (alone, batched, cached):
+        for prompt, output in zip(prompts, outputs, strict=True):
+            reference.assert_exact(prompt, output, 20)
+
+
+def test_the_judge_agrees_with_generate_and_refuses_one_wrong_token(reference):
+    prompt = prompt_of(20)
+    output = reference.greedy(prompt, 12)
+    assert reference.is_exact(prompt, output)
+    assert not reference.is_exact(prompt, [*output[:-1], output[-1] ^ 1])
+
+
+@pytest.mark.parametrize("block", range(4))
+def test_one_block_of_another_prompts_kv_would_be_noticed(tiny, reference, block):
+    stepper, prompt, other = Stepper(load(tiny)), prompt_of(65), prompt_of(65, seed=1)
+    reference.assert_exact(prompt, stepper.generate([prompt, other], 16)[0])
+    with torch.inference_mode():  # the other prompt's blocks follow this one's five
+        stepper.executor.blocks[block] = stepper.executor.blocks[5 + block]
+    assert not reference.is_exact(prompt, stepper.generate([prompt], 16)[0])
+
+
+@pytest.mark.parametrize("block_size", [1, 7, 64])
+def test_any_block_size_is_exact(tiny, reference, block_size):
+    prompts = [prompt_of(length) for length in (6, 7, 8, 70)]
+    outputs = Stepper(load(tiny), blocks=200, block_size=block_size).generate(prompts, 12)
+    for prompt, output in zip(prompts, outputs, strict=True):
+        reference.assert_exact(prompt, output, 12)
+
+
+def test_preempted_sequences_are_exact(tiny, reference):
+    stepper, prompts = Stepper(load(tiny), blocks=10), [prompt_of(20, seed) for seed in range(8)]
+    for prompt, output in zip(prompts, stepper.generate(prompts, 90), strict=True):
+        reference.assert_exact(prompt, output, 90)
+    assert stepper.scheduler.preemptions > 0
+
+
+def test_padded_replays_over_fixed_buffers_are_exact(tiny, reference):
+    """What a CUDA graph does: the step that was set up once runs again on whatever the buffers now hold."""
+    replays = []
+
+    def capture(step):
+        return lambda: replays.append(step) or step()
+
+    prompts = [prompt_of(length) for length in (1, 9, 16, 30, 47)]
+    for prompt, output in zip(
+        prompts, Stepper(load(tiny), capture=capture).generate(prompts, 20), strict=True
+    ):
+        reference.assert_exact(prompt, output, 20)
+    assert len(set(replays)) > 1
+
+
+def test_buckets_reach_the_largest_batch():
+    assert batch_buckets(20) == [1, 2, 3, 4, 6, 8, 12, 16, 20]

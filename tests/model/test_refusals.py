@@ -1,0 +1,97 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from disagg_core.errors import Reason, WorkerError
+from disagg_core.spec import Model
+from disagg_worker.model import files
+from disagg_worker.model.config import read_config
+from tests.support.engine import load
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
+def change_config(folder, changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def assert_refused(action, name):
+    with pytest.raises(WorkerError, match=name) as raised:
+        action()
+    assert raised.value.reason is Reason.INVALID_MODEL
+
+
+MISTRAL = {"model_type": "mistral", "architectures": ["MistralForCausalLM"], "sliding_window": 128}
+QWEN2 = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
+
+
+@pytest.mark.parametrize(
+    ("changes", "name"),
+    [
+        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config .awq"),
+        (MISTRAL, "sliding_window"),
+        (
+            QWEN2 | {"use_sliding_window": True, "sliding_window": 128, "max_window_layers": 1},
+            "sliding_window",
+        ),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}}, "yarn"),
+        ({"rope_parameters": None, "rope_scaling": {"type": "linear", "factor": 2.0}}, "linear"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"hidden_act": "gelu"}, "hidden_act gelu"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+    ],
+)
+def test_what_is_not_implemented_is_refused_by_name(folder, changes, name):
+    change_config(folder, changes)
+    assert_refused(lambda: read_config(folder), name)
+
+
+def test_a_window_that_no_sequence_can_outgrow_is_accepted(folder):
+    change_config(folder, MISTRAL)
+    assert read_config(folder, 128).max_length == 128
+
+
+def test_a_window_that_is_switched_off_is_accepted(folder):
+    change_config(folder, QWEN2 | {"use_sliding_window": False, "sliding_window": 128})
+    assert read_config(folder).max_length == 16384
+
+
+def test_a_max_length_past_the_models_is_refused(folder):
+    assert_refused(lambda: read_config(folder, 20000), "spec.model.maxLength")
+
+
+@pytest.mark.parametrize(
+    ("changes", "name"),
+    [
+        ({"model.layers.0.self_attn.sinks": torch.zeros(4)}, "self_attn.sinks"),
+        ({"model.norm.weight": torch.zeros(3)}, "model.norm.weight has the shape"),
+        ({"model.norm.weight": torch.zeros(64, dtype=torch.int8)}, "quantisation"),
+        ({"model.norm.weight": None}, "no model.norm.weight"),
+    ],
+)
+def test_weights_that_do_not_match_the_config_are_refused(folder, changes, name):
+    tensors = {key: value.clone() for key, value in load_file(folder / "model.safetensors").items()} | changes
+    save_file(
+        {key: value for key, value in tensors.items() if value is not None}, folder / "model.safetensors"
+    )
+    assert_refused(lambda: load(folder), name)
+
+
+def test_a_truncated_file_is_refused(folder):
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:5000])
+    assert_refused(lambda: load(folder), "damaged")
+
+
+@pytest.mark.parametrize(("name", "problem"), [("/no/such/folder", "no directory"), ("a/b/c", "neither")])
+def test_a_name_that_is_no_model_is_refused(name, problem):
+    assert_refused(lambda: files.locate(Model(name=name)), problem)

@@ -1,0 +1,20 @@
+import openai
+import pytest
+
+from tests.support.up import Up, manifest
+
+
+@pytest.fixture(scope="package")
+def served(tiny):
+    """One CTX and one GEN, with chunks of 32 tokens."""
+    with Up(manifest(tiny, ctx={"maxBatchTokens": 32}, model={"maxLength": 2048})) as up:
+        yield up
+        assert "Restarting" not in up.log
+
+
+@pytest.fixture
+def sdk(served):
+    with openai.OpenAI(
+        base_url=f"{served.url}/v1", api_key="none", _strict_response_validation=True
+    ) as client:
+        yield client

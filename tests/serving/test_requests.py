@@ -1,0 +1,126 @@
+"""Requests as clients really send them, and bad ones, which fail alone."""
+
+import json
+
+import openai
+import pytest
+
+from tests.support.client import Call, greedy
+from tests.support.models import VOCABULARY, prompt_of
+
+HELLO = [{"role": "user", "content": "hello"}]
+
+
+def test_the_openai_client_works_unchanged(sdk):
+    assert [model.id for model in sdk.models.list()] == [sdk.models.retrieve("tiny").id]
+    options = {"model": "tiny", "max_tokens": 20, "temperature": 0, "extra_body": {"ignore_eos": True}}
+    chat = sdk.chat.completions.create(messages=HELLO, logprobs=True, top_logprobs=2, **options)
+    chunks = list(
+        sdk.chat.completions.create(
+            messages=HELLO, stream=True, stream_options={"include_usage": True}, **options
+        )
+    )
+    assert chunks[0].choices[0].delta.role == "assistant"
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks[:-1]) == chat.choices[0].message.content
+    assert chunks[-1].usage.completion_tokens == chat.usage.completion_tokens == 20
+    completion = sdk.completions.create(prompt="hello", logprobs=1, **options)
+    assert len(completion.choices[0].logprobs.token_logprobs) == 20
+    with pytest.raises(openai.NotFoundError) as raised:
+        sdk.completions.create(model="other", prompt="hello")
+    assert raised.value.code == "model_not_found"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"messages": [{"role": "user", "content": [{"type": "text", "text": "hello"}]}]},
+        {"max_tokens": None, "max_completion_tokens": 9},
+        {"stop": None, "seed": None, "logit_bias": None, "tools": [], "user": "someone", "n": 1},
+        {"frequency_penalty": 0.0, "response_format": {"type": "text"}, "top_k": -1, "stop": ""},
+        {"temperature": 1e-9},
+    ],
+    ids=str,
+)
+def test_other_ways_to_say_the_same_get_the_same_answer(served, change):
+    body = {
+        "messages": HELLO,
+        "max_tokens": 9,
+        "temperature": 0,
+        "ignore_eos": True,
+        "return_token_ids": True,
+    }
+    assert served.ask(body | change).tokens == served.ask(body).tokens != []
+
+
+def test_a_body_saved_with_a_byte_order_mark_is_read(served):
+    saved = json.dumps(greedy("é"), indent=2, ensure_ascii=False).replace("\n", "\r\n").encode("utf-8-sig")
+    assert (
+        Call(served.url, "POST", "/v1/completions", saved).finish().tokens == served.ask(greedy("é")).tokens
+    )
+
+
+IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+
+
+@pytest.mark.parametrize(
+    ("body", "code", "named"),
+    [
+        (greedy([5, VOCABULARY]), "invalid_request", "token ids"),
+        (greedy([-1]), "invalid_request", "token ids"),
+        (greedy([2**70]), "invalid_request", "token ids"),
+        (greedy([5], logit_bias={str(VOCABULARY): 1}), "invalid_request", "logit_bias"),
+        (greedy([5], top_k=-5), "invalid_request", "top_k"),
+        (greedy([5], 0), "invalid_request", "max_tokens"),
+        (greedy([5], seed=2**63), "invalid_request", "seed"),
+        (greedy([5], temprature=1), "invalid_request", "Did you mean temperature"),
+        (greedy([5], best_of=3), "invalid_request", "best_of"),
+        (greedy([5], stop=["x"] * 17), "invalid_request", "16"),
+        (greedy([5], stop="x" * 257), "invalid_request", "256"),
+        (greedy([[5]] * 65, n=2), "invalid_request", "128"),
+        (greedy(""), "invalid_request", "empty"),
+        (greedy([]), "invalid_request", "empty"),
+        (greedy([5, "a"]), "invalid_request", "prompt"),
+        (greedy("\ud800"), "invalid_request", "JSON"),
+        ({"messages": []}, "invalid_request", "messages"),
+        ({"messages": IMAGE}, "invalid_request", "image_url"),
+        (greedy(prompt_of(2048), 1), "context_length_exceeded", "2048"),
+        (greedy([5], 2048), "context_length_exceeded", "2048"),
+        (greedy("word " * 10**6), "context_length_exceeded", "characters"),
+    ],
+    ids=lambda value: str(value)[:60],
+)
+def test_a_bad_request_gets_a_400_that_names_the_cause_and_reaches_no_worker(served, body, code, named):
+    steps = served.worker("gen")["steps"]
+    answer = served.ask(body | {"stream": True})
+    assert (answer.status, answer.code) == (400, code)
+    assert named in answer.error["message"]
+    assert served.worker("gen")["steps"] == steps
+
+
+@pytest.mark.parametrize(
+    "raw", [b"", b"[1]", b"{'prompt': 1}", b"\xff\xfe{\x00}\x00", b"[" * 100_000], ids=lambda raw: raw[:9]
+)
+def test_a_body_that_is_no_json_object_gets_a_400(served, raw):
+    assert Call(served.url, "POST", "/v1/completions", raw).finish().code == "invalid_request"
+
+
+@pytest.mark.parametrize("body", [b" " * 9 * 2**20, [b" " * 2**20] * 9], ids=["length given", "chunked"])
+def test_a_body_past_the_limit_gets_a_413(served, body):
+    answer = Call(served.url, "POST", "/v1/completions", body).finish()
+    assert (answer.status, answer.code) == (413, "request_too_large")
+
+
+def test_an_unknown_route_or_request_has_an_error_in_openais_shape(served):
+    assert (served.get("/chat/completions").status, served.cancel("nothing").code) == (
+        404,
+        "request_not_found",
+    )
+    assert "/v1" in served.get("/chat/completions").error["message"]
+
+
+def test_a_label_is_echoed_and_may_be_shared(served, reference):
+    prompts = [prompt_of(30, seed) for seed in range(4)]
+    calls = [served.start(greedy(prompt), label="same %s") for prompt in prompts]
+    for prompt, answer in zip(prompts, map(Call.finish, calls), strict=True):
+        reference.assert_exact(prompt, answer.tokens, 12)
+        assert answer.headers["X-Request-Id"] == "same %s"

@@ -1,0 +1,90 @@
+"""Models to test with, and transformers as the judge of their answers."""
+
+import random
+from pathlib import Path
+
+import tokenizers
+import torch
+from huggingface_hub import snapshot_download
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCABULARY = 320
+EOS = 1
+TIE = 0.001
+TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+
+
+def smol_folder():
+    return Path(snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"]))
+
+
+def prompt_of(length, seed=0):
+    return random.Random(f"{length}/{seed}").choices(range(2, VOCABULARY), k=length)
+
+
+def tiny_tokenizer():
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=VOCABULARY,
+        special_tokens=["<|start|>", "<|end|>"],
+        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    text = "prefill and decode run on separate workers, and every request ends in tokens or in an error that "
+    backend.train_from_iterator(
+        [text + "names the cause; each block has one owner and comes back once"], trainer
+    )
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|end|>", chat_template=TEMPLATE)
+
+
+def write_tiny_model(folder, family="llama", seed=0, **changes):
+    """Its weights are large enough that its output depends on its KV, and no norm or bias is neutral."""
+    shape = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 16384,
+        "bos_token_id": 0,
+        "eos_token_id": EOS,
+    }
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape | changes))
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        parameter.data = 1 + 0.2 * noise if "norm" in name else 0.2 * noise
+    model.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
+
+
+class Reference:
+    def __init__(self, folder):
+        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        self.tokenizer = AutoTokenizer.from_pretrained(folder)
+
+    @torch.inference_mode()
+    def logits(self, prompt, output):
+        """What transformers makes of the tokens before each one of `output`."""
+        return self.model(torch.tensor([prompt + output[:-1]]), logits_to_keep=len(output)).logits[0]
+
+    def is_exact(self, prompt, output):
+        """Whether each token is the greedy one, or ties with it."""
+        logits = self.logits(prompt, output)
+        return bool((logits.max(-1).values - logits[range(len(output)), output] <= TIE).all())
+
+    def assert_exact(self, prompt, output, count=None):
+        assert len(output) == (count or len(output)) > 0
+        assert self.is_exact(prompt, output), f"wrong tokens after a prompt of {len(prompt)}: {output}"
+
+    def greedy(self, prompt, count):
+        options = {"max_new_tokens": count, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+        return self.model.generate(torch.tensor([prompt]), **options)[0, len(prompt) :].tolist()

@@ -1,0 +1,95 @@
+"""`disagg up`, as a user runs it."""
+
+import json
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.support.client import Client
+from tests.support.processes import clean_environment, is_gone, pids_of, send, wait_until
+
+DISAGG = [sys.executable, "-m", "disagg_cli"]
+
+
+def manifest(folder, name="tiny", **spec):
+    model = {"name": str(folder), "servedName": name, "dtype": "float32"} | spec.pop("model", {})
+    body = {"model": model, "device": "cpu"} | spec
+    return {
+        "apiVersion": "disagg.dev/v1alpha1",
+        "kind": "DisaggDeployment",
+        "metadata": {"name": name},
+        "spec": body,
+    }
+
+
+def disagg(*arguments, stdin=None, timeout=280):
+    given = json.dumps(stdin) if isinstance(stdin, dict) else stdin
+    command, environment = [*DISAGG, *map(str, arguments)], clean_environment(COLUMNS="160")
+    return subprocess.run(
+        command, input=given, env=environment, text=True, capture_output=True, timeout=timeout
+    )
+
+
+class Up(Client):
+    def __init__(self, document, *, ready=True, command=DISAGG, cwd=None, **environment):
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name, "log")
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(
+                [*command, "up", "-f", "-", "--port", "0"],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                cwd=cwd,
+                env=clean_environment(**environment),
+            )
+        with self.process.stdin:
+            self.process.stdin.write(json.dumps(document).encode())
+        try:
+            super().__init__(self.wait_for(r"router at (http://[\d.:]+)")[1])
+            if ready:
+                self.wait_for("Ready: ")
+                self._first_workers = [pid for worker in self.workers() for pid in pids_of(worker)]
+        except BaseException:
+            self.__exit__()
+            raise
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def wait_for(self, pattern):
+        wait_until(
+            lambda: self.process.poll() is not None or re.search(pattern, self.log), 240, lambda: self.log
+        )
+        found = re.search(pattern, self.log)
+        assert found, self.log
+        return found
+
+    # What a test may ask of a deployment, whether it runs here or on a cluster.
+
+    def events(self):
+        return re.findall(r"^([A-Z]\w+): (.*)", self.log, re.MULTILINE)
+
+    def wait_ended(self, phase):
+        """Returns once the workers are gone."""
+        self.wait_for(f"\n{phase}: ")
+        wait_until(lambda: all(map(is_gone, self._first_workers)))
+        assert self.process.wait(60) == (0 if phase == "Succeeded" else 3)
+
+    def freeze(self, worker):
+        send(signal.SIGSTOP, *pids_of(worker))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.send_signal(signal.SIGINT)
+        self.process.wait(30)
+        log = self.log
+        self._folder.cleanup()
+        print(log[-8000:])  # shown if the test has failed
+        assert "Traceback" not in log
