@@ -153,6 +153,8 @@ class WorkerStatus(Record):
     requests: int = 0
     preemptions: int = 0
     aborts: int = 0
+    reads: int = 0
+    """In flight."""
     kv_bytes_read: int = 0
     blocks: Blocks = Blocks()
     quarantine: list[Quarantine] = []

@@ -30,8 +30,8 @@ def at_once(action, items):
 class Call:
     """A request that has been sent. Nothing is read until it is asked for."""
 
-    def __init__(self, url, method, path, body=None, headers=None):
-        self._connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=120)
+    def __init__(self, url, method, path, body=None, headers=None, timeout=120):
+        self._connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=timeout)
         self._connection.request(
             method, path, json.dumps(body) if isinstance(body, dict) else body, headers or {}
         )

@@ -49,7 +49,10 @@ def prepare(models):
         - apiVersion: v1
           kind: PersistentVolumeClaim
           metadata: {{name: models}}
-          spec: {{storageClassName: "", accessModes: [ReadOnlyMany], resources: {{requests: {{storage: 1Gi}}}}}}
+          spec:
+            storageClassName: ""
+            accessModes: [ReadOnlyMany]
+            resources: {{requests: {{storage: 1Gi}}}}
     """
     kubectl("apply", "-f-", stdin={"apiVersion": "v1", "kind": "List", "items": yaml.safe_load(volume)})
     archive = io.BytesIO()

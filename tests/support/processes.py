@@ -15,6 +15,12 @@ def clean_environment(**extra):
     return {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | extra
 
 
+def check_log(log):
+    if "PYTEST_CURRENT_TEST" in os.environ:  # which shows it if the test has failed
+        print(log[-8000:])
+    assert "Traceback" not in log, log[log.find("Traceback") :][:4000]
+
+
 def wait_until(condition, timeout=60, what=None):
     """Returns the first true value. `what` says how things stand, should none come."""
     deadline = time.monotonic() + timeout

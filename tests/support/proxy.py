@@ -43,6 +43,9 @@ class Proxy:
             del self._held[path]
             released.set()
 
+    def open_calls(self, path):
+        return list(self._calls.values()).count(path)
+
     def reset(self, path):
         """Breaks the calls to `path` that are open."""
         for client, called in list(self._calls.items()):

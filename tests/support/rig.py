@@ -1,17 +1,30 @@
 """Real workers and routers with no supervisor, and a proxy in front of each worker."""
 
+import contextlib
+import json
 import subprocess
 import tempfile
+import uuid
 from pathlib import Path
 
 from disagg_cli.local.slot import reserve_port
 from disagg_core import process
 from disagg_core.manifest import parse
 from disagg_core.settings import router_settings, worker_settings
-from tests.support.client import Client
-from tests.support.processes import clean_environment
-from tests.support.proxy import Proxy
+from tests.support.client import Call, Client
+from tests.support.processes import check_log, clean_environment, frozen, pids_of
+from tests.support.proxy import RESET, Proxy
 from tests.support.up import manifest
+
+
+class Leg(Call):
+    def events(self):
+        events = [json.loads(line) for line in self.response.read().splitlines()]
+        self.close()
+        return events
+
+    def tokens(self):
+        return [event["id"] for event in self.events() if event["type"] == "token"]
 
 
 class Member(Client):
@@ -24,7 +37,10 @@ class Member(Client):
         self.launch()
 
     def launch(self):
-        environment = clean_environment(UCX_NET_DEVICES="lo", **self._settings.to_environment())
+        # Over TCP, as between pods, a read waits for a frozen CTX. Over shared memory it need not.
+        environment = clean_environment(
+            UCX_NET_DEVICES="lo", UCX_TLS="tcp", **self._settings.to_environment()
+        )
         with self._log.open("ab") as log:
             self.process = subprocess.Popen(
                 process.module_command(self._module), env=environment, stdout=log, stderr=log
@@ -37,6 +53,21 @@ class Member(Client):
     def blocks(self, kind):
         return self.status()["blocks"][kind]
 
+    def frozen(self):
+        return frozen(*pids_of(self.status()))
+
+    def engine_frozen(self):
+        return frozen(*self.status()["enginePids"])
+
+    def open_leg(self, route, tokens, attempt=None, **fields):
+        """As a router would."""
+        leg = {"attempt": attempt or uuid.uuid4().hex, "response_id": "direct", "router": "test"}
+        body = leg | {"incarnation": self.status()["incarnation"], "tokens": tokens} | fields
+        return Leg(self.url, "POST", route, body)
+
+    def as_source(self):
+        return {"name": self.name, "url": self.proxy.url, "incarnation": self.status()["incarnation"]}
+
     def close(self):
         self.kill()
         self._holder.close()
@@ -47,7 +78,7 @@ class Rig(Client):
         """`variants` has, by a worker's place in `roles`, the parts of the spec in which it differs."""
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
-        self._spec = parse(manifest(folder, **spec)).spec
+        self._model, self._spec = folder, spec
         self.members, self._routers = [], []
         for index, role in enumerate(roles):
             own = parse(manifest(folder, **spec | (variants or {}).get(index, {}))).spec
@@ -66,13 +97,37 @@ class Rig(Client):
         member.proxy = Proxy(member.port)
         self.members.append(member)
 
-    def add_router(self):
+    def add_router(self, **changes):
         def settings(port):
-            return router_settings(self._spec, name="router", port=port, worker_urls=urls)
+            spec = parse(manifest(self._model, **self._spec | changes)).spec
+            return router_settings(spec, name="router", port=port, worker_urls=urls)
 
         urls = [member.proxy.url for member in self.members]
         self._routers.append(Member("disagg_router", settings, self._log))
         return self._routers[-1]
+
+    @contextlib.contextmanager
+    def hiding(self, member):
+        """No router hears from this worker, so none sends it new work."""
+
+        def seen():
+            return {any(w["name"] == member.name for w in router.workers()) for router in self._routers}
+
+        with member.proxy.answering("/heartbeat", RESET):
+            self.wait(lambda: seen() == {False})
+            yield
+        self.wait(lambda: seen() == {True})
+
+    def relaunch(self, member):
+        member.kill()
+        member.launch()
+        self.wait(lambda: member.status().get("reached"), 180)
+        self.wait_whole()
+
+    def wait_whole(self):
+        for router in self._routers:
+            router.wait_serving(len(self.members))
+            router.wait(lambda router=router: router.status()["ready"])
 
     @property
     def log(self):
@@ -80,7 +135,7 @@ class Rig(Client):
 
     def __enter__(self):
         try:
-            self.wait_serving(len(self.members))
+            self.wait_whole()
         except BaseException:
             self.__exit__()
             raise
@@ -93,5 +148,16 @@ class Rig(Client):
             member.proxy.close()
         log = self.log
         self._folder.cleanup()
-        print(log[-8000:])  # shown if the test has failed
-        assert "Traceback" not in log
+        check_log(log)
+
+
+@contextlib.contextmanager
+def held_up_read(rig, start):
+    """Starts a request, whose read from CTX has been posted and cannot land until this block ends."""
+    with contextlib.ExitStack() as stack:
+        with rig.ctx.proxy.holding("/subscribe"):
+            call = start()
+            rig.wait(lambda: rig.ctx.blocks("leased") and not rig.ctx.blocks("active"))
+            stack.enter_context(rig.ctx.engine_frozen())
+        rig.wait(lambda: rig.gen.status()["reads"])
+        yield call

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from tests.support.client import Client
-from tests.support.processes import clean_environment, is_gone, pids_of, send, wait_until
+from tests.support.processes import check_log, clean_environment, is_gone, pids_of, send, wait_until
 
 DISAGG = [sys.executable, "-m", "disagg_cli"]
 
@@ -91,5 +91,4 @@ class Up(Client):
         self.process.wait(30)
         log = self.log
         self._folder.cleanup()
-        print(log[-8000:])  # shown if the test has failed
-        assert "Traceback" not in log
+        check_log(log)

@@ -52,6 +52,7 @@ class Engine:
         scheduler, counters = self._scheduler, self._counters
         counters.sequences = len(scheduler.sequences)
         counters.preemptions = scheduler.preemptions
+        counters.reads = len(scheduler.reads)
         counters.blocks = scheduler.ledger.counts()
         counters.quarantine = scheduler.reads.quarantine(time.monotonic())
         self._channel.send(Report(scheduler.events, counters))

@@ -67,6 +67,7 @@ class Worker:
             requests=max(len(self.legs), counters.sequences if self.working else 0),
             preemptions=counters.preemptions,
             aborts=counters.aborts,
+            reads=counters.reads,
             kv_bytes_read=counters.kv_bytes_read,
             blocks=counters.blocks,
             quarantine=counters.quarantine if self.working else [],

@@ -1,0 +1,49 @@
+import pytest
+
+from tests.support.rig import Rig
+
+
+@pytest.fixture(scope="package")
+def _patient(tiny):
+    recovery = {"peerTimeoutSeconds": 100, "stallTimeoutSeconds": 100}
+    rig = Rig(tiny, ctx={"maxBatchTokens": 32}, recovery=recovery)
+    rig.strict = rig.add_router(router={"maxRetries": 0, "localPrefillFallback": False})
+    with rig:
+        yield rig
+
+
+@pytest.fixture
+def rig(_patient, reference):
+    """No deadline passes here, so whatever ends is ended by a message. `rig.strict` never retries."""
+    _patient.wait_whole()
+    yield _patient
+    _patient.wait_whole()
+    _patient.assert_clean(reference)
+
+
+@pytest.fixture(scope="package")
+def _brisk(tiny):
+    """CTX gives up on a silent peer soon, and has a pool that is quickly written over."""
+    ctx, quick = {"kvCache": {"maxTokens": 512}}, {"recovery": {"peerTimeoutSeconds": 3}}
+    patient = {"peerTimeoutSeconds": 100, "stallTimeoutSeconds": 100}
+    with Rig(tiny, ("ctx", "gen", "gen"), {0: quick}, ctx=ctx, recovery=patient) as rig:
+        yield rig
+
+
+@pytest.fixture
+def trio(_brisk, reference):
+    """One CTX and two GENs."""
+    yield _brisk
+    _brisk.wait_whole()
+    _brisk.assert_clean(reference)
+
+
+@pytest.fixture(params=[False, True], ids=["whole", "stream"])
+def stream(request):
+    return request.param
+
+
+@pytest.fixture
+def fresh(request):
+    """A seed for prompts that no cache has seen."""
+    return request.node.nodeid

@@ -1,0 +1,138 @@
+"""The supervision policy, turn by turn."""
+
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from disagg_core.spec import Spec
+from disagg_core.supervision.observation import Ending, Observation, Replica
+from disagg_core.supervision.policy import decide, releases
+from disagg_core.supervision.status import Status
+from disagg_core.worker_status import Fault, GateFailure, GateStatus, Quarantine, WorkerStatus
+
+START = datetime(2030, 1, 1, tzinfo=UTC)
+
+
+def replica(component, run="1", state="Serving", **fields):
+    name, incarnation = f"{component}-0", f"{component}/{run}"
+    status = None
+    if component != "router" and state:
+        identity = {"name": name, "role": component, "url": "", "pid": 1, "incarnation": incarnation}
+        status = WorkerStatus(state=state, max_batch_size=8, **identity, **fields)
+    ready = state == "Serving"
+    return Replica(
+        name=name, component=component, run=incarnation, ready=ready, status=status, incarnation=incarnation
+    )
+
+
+def crashed(component, run):
+    fault = Fault(reason="Crashed", message="It exited.")
+    return Replica(name=f"{component}-0", component=component, ended=Ending(f"{component}/{run}", fault))
+
+
+def gate_stalled(run):
+    failure = GateFailure(reason="FillGateStalled", message="No progress.", culprit=f"gen/{run}")
+    gate = GateStatus(state="Failed", target=4, failure=failure)
+    return replica("gen", run, "Stalled", fault=failure, fill_gate=gate)
+
+
+class Supervisor:
+    """Keeps only the status between turns, and that as JSON, as an operator that restarts each time would."""
+
+    def __init__(self, **spec):
+        self.spec, self.status, self.generation = (
+            Spec.model_validate({"model": {"name": "m"}} | spec),
+            Status(),
+            1,
+        )
+
+    def turn(self, seconds, rolling=False, **changed):
+        replicas = {name: replica(name) for name in ("ctx", "gen", "router")} | changed
+        seen = Observation(
+            generation=self.generation,
+            wanted=dict.fromkeys(replicas, 1),
+            replicas=list(replicas.values()),
+            rolling=rolling,
+        )
+        decision = decide(self.spec, seen, self.status, START + timedelta(seconds=seconds))
+        self.status = Status.model_validate_json(decision.status.model_dump_json())
+        assert [condition.status for condition in self.status.conditions].count("True") == 1
+        self.events = [event.reason for event in decision.events]
+        return [charge.replica.name for charge in decision.restarts]
+
+    @property
+    def verdict(self):
+        return self.status.phase, self.status.condition.type, self.status.condition.reason
+
+
+def test_nothing_changes_at_rest():
+    supervisor = Supervisor()
+    supervisor.turn(0)
+    before = supervisor.status
+    assert (supervisor.turn(100), supervisor.status, supervisor.events) == ([], before, [])
+    assert supervisor.verdict == ("Ready", "Ready", "Serving")
+
+
+def test_a_crash_counts_once_and_restarts_back_off_until_the_budget_is_spent():
+    supervisor = Supervisor(recovery={"maxRestarts": 2})
+    assert [supervisor.turn(now, gen=crashed("gen", 1)) for now in (0, 1)] == [["gen-0"]] * 2
+    assert [supervisor.turn(now, gen=crashed("gen", 2)) for now in (10, 12, 13)] == [[], [], ["gen-0"]]
+    assert supervisor.turn(20, gen=crashed("gen", 3)) == []
+    assert (supervisor.verdict, supervisor.status.restarts) == (
+        ("Failed", "Stalled", "RestartBudgetSpent"),
+        2,
+    )
+    assert not releases(supervisor.spec, supervisor.status, 1)
+    supervisor.generation = 2
+    supervisor.turn(21, gen=replica("gen", 4))
+    assert (supervisor.status.phase, supervisor.status.restarts) == ("Ready", 0)
+
+
+def test_the_budget_is_for_each_role_within_the_window():
+    supervisor = Supervisor(recovery={"maxRestarts": 1, "windowSeconds": 60})
+    for run, (now, role) in enumerate([(0, "gen"), (1, "ctx"), (61, "gen"), (122, "gen")]):
+        assert supervisor.turn(now, **{role: crashed(role, run)}) == [f"{role}-0"]
+
+
+@pytest.mark.parametrize("opens", [False, True])
+def test_fill_gate_stalls_count_until_a_gate_opens(opens):
+    supervisor = Supervisor(fillGate={"target": 4}, recovery={"maxRestarts": 1, "windowSeconds": 60})
+    assert supervisor.turn(0, gen=gate_stalled(1)) == ["gen-0"]
+    supervisor.turn(
+        500, gen=replica("gen", 2, fill_gate=GateStatus(state="Open" if opens else "Waiting", target=4))
+    )
+    supervisor.turn(5000, gen=gate_stalled(3))
+    assert releases(supervisor.spec, supervisor.status, 1) == (supervisor.status.phase == "Failed") != opens
+
+
+def test_a_gens_report_is_evidence_against_its_ctx_and_an_unanswered_call_is_none():
+    supervisor, silent = Supervisor(), replica("ctx", state=None)
+    assert supervisor.turn(0, ctx=silent) == supervisor.turn(1000, ctx=silent) == []
+    stuck = Quarantine(peer="ctx-0", incarnation="ctx/1", blocks=3, silent_seconds=30)
+    assert supervisor.turn(1001, ctx=silent, gen=replica("gen", quarantine=[stuck])) == ["ctx-0"]
+
+
+@pytest.mark.parametrize("reason", ["InvalidModel", "InsufficientKVCache"])
+def test_what_no_restart_can_cure_fails_at_once(reason):
+    supervisor = Supervisor()
+    assert (
+        supervisor.turn(0, gen=replica("gen", state="Failed", fault=Fault(reason=reason, message="."))) == []
+    )
+    assert (supervisor.verdict, supervisor.status.restarts) == (("Failed", "Stalled", reason), 0)
+
+
+def test_waiting_is_reported_once_and_never_counted():
+    supervisor = Supervisor(recovery={"maxRestarts": 0})
+    waiting = Replica(name="gen-0", component="gen", waiting=Fault(reason="Unschedulable", message="No GPU."))
+    assert (supervisor.turn(0, gen=waiting), supervisor.events) == ([], ["Unschedulable"])
+    assert (supervisor.turn(9999, gen=waiting), supervisor.events) == ([], [])
+    assert supervisor.verdict == ("Pending", "Reconciling", "Unschedulable")
+
+
+def test_a_rollout_is_reconciling_and_a_lost_ctx_only_degrades():
+    supervisor = Supervisor()
+    supervisor.turn(0)
+    supervisor.turn(1, ctx=replica("ctx", state="Loading"))
+    assert supervisor.verdict[:2] == ("Degraded", "Ready")
+    supervisor.turn(2, rolling=True)
+    assert supervisor.verdict == ("Ready", "Reconciling", "RollingOut")

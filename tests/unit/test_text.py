@@ -1,0 +1,50 @@
+import pytest
+import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import PreTrainedTokenizerFast
+
+from disagg_router.text.transcript import Transcript
+from disagg_router.text.vocabulary import Vocabulary
+from tests.support.models import tiny_tokenizer
+
+
+def sentencepiece():
+    """As Llama 2 and Mistral have it: a mark for a space, and a fallback to bytes."""
+    names = ["<unk>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a"]
+    model = tokenizers.models.BPE({name: i for i, name in enumerate(names)}, [("▁", "a")], byte_fallback=True)
+    backend, decoders = tokenizers.Tokenizer(model), tokenizers.decoders
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    backend.decoder = decoders.Sequence(steps)
+    return PreTrainedTokenizerFast(tokenizer_object=backend)
+
+
+@pytest.mark.parametrize("make", [tiny_tokenizer, sentencepiece])
+def test_pieces_add_up_to_the_text(make):
+    vocabulary = Vocabulary(make())
+
+    @given(st.text("ab é日🙂\n\N{REPLACEMENT CHARACTER}").map("a".__add__))
+    def check(text):
+        first, *rest = vocabulary.encode(text, special=False)
+        assert b"".join([vocabulary.opening_piece(first), *map(vocabulary.piece, rest)]).decode() == text
+
+    check()
+
+
+@given(
+    st.lists(st.text("abé", min_size=1, max_size=3)),
+    st.lists(st.text("abé", min_size=1, max_size=4), max_size=3),
+)
+def test_a_transcript_gives_out_the_text_before_the_first_stop_string_and_no_more(pieces, stops):
+    transcript, given_out, whole = Transcript(stops), "", ""
+    for piece in pieces:
+        whole += piece
+        data = piece.encode()
+        given_out += transcript.add(data[:1]) if data[0] > 127 else ""  # half a character
+        given_out += transcript.add(data[data[0] > 127 :])
+        if transcript.stopped:
+            break
+    else:
+        given_out += transcript.add(b"", last=True)
+    assert given_out == whole[: min((whole.find(stop) for stop in stops if stop in whole), default=None)]
