@@ -148,12 +148,13 @@ def steps() -> None:
             + executor.blocks[: size * context // BLOCK].nbytes
         )
         step = speed(
-            read / 1e9, lambda rows=rows, wanted=wanted: executor.run(rows, wanted).argmax(-1).tolist()
+            read / 1e9,
+            lambda rows=rows, wanted=wanted: executor.logits(executor.run(rows), wanted).argmax(-1).tolist(),
         )
         compare(f"decode step, 8B, {size} x {context}", "GB/s", step, "a copy", copy_bandwidth())
     prompt = scattered_rows([(0, length)], BLOCK)
     work = 2 * length * (in_layers + shape.layers * length * shape.heads * shape.head_size) / 1e12
-    prefill = speed(work, lambda: executor.run(prompt, [0]).argmax(-1).tolist(), 2)
+    prefill = speed(work, lambda: executor.logits(executor.run(prompt), [length - 1]).argmax(-1).tolist(), 2)
     compare(f"prefill, 8B, {length}", "TFLOP/s", prefill, "a square product", matmul_rate())
 
 

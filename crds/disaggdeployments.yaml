@@ -281,6 +281,14 @@ spec:
                         default: true
                         nullable: true
                     nullable: true
+                  speculativeTokens:
+                    type: integer
+                    description: 'The most tokens to draft from n-grams of the prompt and output, and verify in
+                      one step. 0: none.'
+                    minimum: 0
+                    maximum: 32
+                    default: 0
+                    nullable: true
                 nullable: true
               router:
                 type: object

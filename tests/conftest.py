@@ -1,4 +1,5 @@
 import os
+from importlib.util import find_spec
 
 # Triton reads this when it is imported. The processes that tests start do not inherit it.
 os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -14,6 +15,13 @@ from tests.support.models import Reference, write_tiny_model  # noqa: E402
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=bool(find_spec("openai")))  # a GPU machine may lack it
+def _every_answer_is_parsed_strictly():
+    from tests.support import client, strict
+
+    client.Call.check = strict.check
 
 
 @pytest.fixture(scope="session")

@@ -7,11 +7,13 @@ class Code(StrEnum):
     """The `code` of an error that a client sees."""
 
     INVALID_REQUEST = "invalid_request"
+    INVALID_GRAMMAR = "invalid_grammar"
     CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
     MODEL_NOT_FOUND = "model_not_found"
     REQUEST_NOT_FOUND = "request_not_found"
     CLIENT_TOO_SLOW = "client_too_slow"
     REQUEST_TOO_LARGE = "request_too_large"
+    GRAMMAR_FAILED = "grammar_failed"
     OVERLOADED = "overloaded"
     INTERNAL_ERROR = "internal_error"
     CTX_FAILED = "ctx_failed"
@@ -34,11 +36,13 @@ class Code(StrEnum):
 
 _HTTP_STATUS = {
     Code.INVALID_REQUEST: 400,
+    Code.INVALID_GRAMMAR: 400,
     Code.CONTEXT_LENGTH_EXCEEDED: 400,
     Code.MODEL_NOT_FOUND: 404,
     Code.REQUEST_NOT_FOUND: 404,
     Code.CLIENT_TOO_SLOW: 408,
     Code.REQUEST_TOO_LARGE: 413,
+    Code.GRAMMAR_FAILED: 422,
     Code.OVERLOADED: 429,
     Code.INTERNAL_ERROR: 500,
     Code.CTX_FAILED: 502,

@@ -44,6 +44,7 @@ class WorkerSettings(Settings):
     max_batch_tokens: int | None
     kv_cache: KVCache
     fill_gate: FillGate | None = None
+    speculative_tokens: int = 0
     transfers: bool = True
     """Whether KV can move at all. Without it, NIXL is never loaded."""
     local_index: int = 0
@@ -78,6 +79,7 @@ def worker_settings(spec: Spec, role: Role, **placement: Any) -> WorkerSettings:
         max_batch_tokens=workers.max_batch_tokens,
         kv_cache=workers.kv_cache,
         fill_gate=spec.fill_gate if role == "gen" else None,
+        speculative_tokens=spec.gen.speculative_tokens if role == "gen" else 0,
         **_deadlines(spec),
         **{"device": spec.device} | placement,
     )

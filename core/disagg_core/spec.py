@@ -22,6 +22,7 @@ GATE_NEEDS_ONE_ROUTER = (
     "a fillGate needs exactly one router, which counts its requests: set router.replicas to 1"
 )
 SKIP_HAS_NO_CTX = "fillGate.skipContext uses no CTX worker: remove ctx.replicas"
+MAX_DRAFT_TOKENS = 32
 
 Role = Literal["ctx", "gen"]
 Component = Literal["ctx", "gen", "router"]
@@ -107,6 +108,11 @@ class Workers(Pods):
     """The pool of KV blocks."""
 
 
+class Decoders(Workers):
+    speculative_tokens: Annotated[int, Field(ge=0, le=MAX_DRAFT_TOKENS)] = 0
+    """The most tokens to draft from n-grams of the prompt and output, and verify in one step. 0: none."""
+
+
 class Router(Pods):
     max_retries: Count = 2
     """How many further attempts a request gets in a row without a new token."""
@@ -157,7 +163,7 @@ class Spec(Section):
     """Raise it to replace the workers, which revives a failed deployment and closes its gates."""
     ctx: Workers = Workers()
     """The prefill workers. With 0 replicas, GEN prefills for itself."""
-    gen: Workers = Workers()
+    gen: Decoders = Decoders()
     """The decode workers."""
     router: Router = Router()
     """The OpenAI-compatible front door."""

@@ -21,6 +21,8 @@ Seed = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 Temperature = Annotated[float, Field(ge=0, le=100)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+RepetitionPenalty = Annotated[float, Field(ge=0.01, le=100)]
 LogprobCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 
 
@@ -66,6 +68,9 @@ class Sampling:
     logit_bias: dict[TokenId, Bias] = field(default_factory=dict)
     logprobs: LogprobCount | None = None
     """How many alternatives to report with each token's own."""
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    repetition_penalty: RepetitionPenalty = 1.0
 
 
 @dataclass(slots=True, kw_only=True)
@@ -90,6 +95,13 @@ class Generate(Leg):
     stop_tokens: list[TokenId] = field(default_factory=list)
     source: Peer | None = None
     """The CTX to read KV from. Without one, GEN prefills for itself."""
+    resumed: Annotated[int, Field(ge=0)] = 0
+    """How many of `tokens` are output, which penalties and the grammar take up from."""
+    min_tokens: Annotated[int, Field(ge=0)] = 0
+    """How many to add before a stop token may come."""
+    grammar: str | None = None
+    """In llguidance's own format."""
+    score_prompt: bool = False
 
 
 # Worker to router: a line each on a leg
@@ -113,6 +125,14 @@ class Token:
     logprob: float | None = None
     top: list[tuple[int, float]] | None = None
     type: Literal["token"] = "token"
+
+
+@dataclass(slots=True)
+class Scores:
+    """The logprobs of the prompt's next tokens, from its second on."""
+
+    tokens: list[Token]
+    type: Literal["scores"] = "scores"
 
 
 @dataclass(slots=True)
@@ -192,7 +212,7 @@ class Held:
     type: Literal["held"] = "held"
 
 
-LegEvent = Prefilled | Token | Done | Cancelled | Failure
+LegEvent = Scores | Prefilled | Token | Done | Cancelled | Failure
 LeaseEvent = Lease | Offer | Held | Cancelled | Failure
 
 LEG = TypeAdapter(Leg)

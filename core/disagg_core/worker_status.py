@@ -7,6 +7,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 from pydantic.alias_generators import to_camel
 
+from disagg_core import wire
 from disagg_core.errors import Reason
 from disagg_core.spec import Role
 
@@ -71,12 +72,23 @@ class Identity(Record):
         return [name for name, value in self.model_dump().items() if theirs[name] != value]
 
 
+class SamplingDefaults(Record):
+    """From the model's generation_config.json, for what a request leaves out."""
+
+    temperature: wire.Temperature = 1.0
+    top_p: wire.Fraction = 1.0
+    top_k: wire.TokenId = 0
+    min_p: wire.Fraction = 0.0
+    repetition_penalty: wire.RepetitionPenalty = 1.0
+
+
 class LoadedModel(Record):
     identity: Identity
     device: str
     vocab_size: int
     max_length: int
     eos_tokens: list[int]
+    defaults: SamplingDefaults = SamplingDefaults()
 
 
 class Progress(Record):
@@ -153,6 +165,8 @@ class WorkerStatus(Record):
     requests: int = 0
     preemptions: int = 0
     aborts: int = 0
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
     reads: int = 0
     """In flight."""
     kv_bytes_read: int = 0

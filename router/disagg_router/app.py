@@ -1,86 +1,108 @@
 """The router's routes."""
 
+import functools
 import time
 
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from pydantic_core import to_json
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from disagg_core.errors import Code, RequestError
-from disagg_router.api.bodies import ChatBody, CompletionBody
-from disagg_router.api.shapes import Json, error_body, error_headers
-from disagg_router.exchange import Exchange, Service
+from disagg_core.worker_status import RouterStatus
+from disagg_router.api import description as shapes
+from disagg_router.api import tokens
+from disagg_router.api.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from disagg_router.api.description import describe, errors, posted
+from disagg_router.api.shapes import error_body, error_headers
+from disagg_router.exchange import Exchange
+from disagg_router.service import Service, read_body
 from disagg_router.status import router_status
 
 
 def create_app(service: Service) -> FastAPI:
-    app = FastAPI(title="disagg", openapi_url=None, redirect_slashes=False)
+    app = FastAPI(title="disagg", version="v1", redoc_url=None, redirect_slashes=False)
+    app.openapi = functools.cache(lambda: describe(app))  # type: ignore[method-assign]
     dispatcher, pool, started = service.dispatcher, service.dispatcher.pool, int(time.time())
     served = dispatcher.settings.served_name
 
-    @app.post("/v1/completions")
+    @app.post("/v1/completions", **posted(CompletionBody, shapes.Completion, generates=True))
     async def completions(request: Request) -> Response:
         return Exchange(service, request, CompletionBody)
 
-    @app.post("/v1/chat/completions")
+    @app.post("/v1/chat/completions", **posted(ChatBody, shapes.ChatCompletion, generates=True))
     async def chat_completions(request: Request) -> Response:
         return Exchange(service, request, ChatBody)
 
-    @app.post("/v1/requests/{request_id:path}/cancel")
-    async def cancel(request_id: str) -> Json:
+    @app.post("/tokenize", **posted(TokenizeBody, shapes.Tokens))
+    async def tokenize(request: Request) -> Response:
+        answer = await service.work_on(await read_body(request), TokenizeBody, tokens.tokenize)
+        return Response(to_json(answer), media_type="application/json")
+
+    @app.post("/detokenize", **posted(DetokenizeBody, shapes.Text))
+    async def detokenize(request: Request) -> Response:
+        answer = await service.work_on(await read_body(request), DetokenizeBody, tokens.detokenize)
+        return Response(to_json(answer), media_type="application/json")
+
+    @app.post("/v1/requests/{request_id:path}/cancel", responses=errors(404))
+    async def cancel(request_id: str) -> shapes.Cancellation:
+        """By response id or `X-Request-Id`."""
         here = [exchange for exchange in service.exchanges if request_id in (exchange.id, exchange.label)]
         for exchange in here:
             exchange.stop()
         # A label may be on other routers' requests too.
         if not (await pool.cancel(request_id) or here):
             raise RequestError(Code.REQUEST_NOT_FOUND, f"No running request has the id {request_id!r:.300}.")
-        return {"id": request_id, "cancelled": True}
+        return shapes.Cancellation(id=request_id, cancelled=True)
 
     @app.get("/v1/models")
-    async def models() -> Json:
-        return {"object": "list", "data": [await model(served)]}
+    async def models() -> shapes.Models:
+        return shapes.Models(data=[await model(served)])
 
-    @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> Json:
+    @app.get("/v1/models/{name:path}", responses=errors(404))
+    async def model(name: str) -> shapes.Model:
         if name != served:
             raise RequestError(Code.MODEL_NOT_FOUND, f"The model {name!r:.200} is not served here.", "model")
         longest = max((worker.model.max_length for worker in pool.workers if worker.serving), default=None)
-        return {
-            "id": name,
-            "object": "model",
-            "created": started,
-            "owned_by": "disagg",
-            "max_model_len": longest,
-        }
+        return shapes.Model(id=name, created=started, max_model_len=longest)
 
-    @app.get("/health")
-    async def health() -> Json:
+    @app.get("/health", responses=errors(503))
+    async def health() -> dict[str, bool]:
+        """200 only while a request can be served."""
         dispatcher.room()
         return {"ready": True}
 
-    @app.get("/live")
+    @app.get("/live", response_class=Response)
     async def live() -> Response:
         return Response()
 
-    @app.get("/status")
+    @app.get("/status", response_model=RouterStatus)
     async def status() -> Response:
         return Response(
             router_status(dispatcher, len(service.exchanges)).model_dump_json(), media_type="application/json"
         )
 
-    @app.get("/metrics")
+    @app.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
         service.metrics.in_flight.set(len(service.exchanges))
         service.metrics.queued.set(dispatcher.queued)
         for role in ("ctx", "gen"):
             serving = sum(worker.serving and worker.status.role == role for worker in pool.workers)
             service.metrics.workers.labels(role).set(serving)
+        drafted = sum(worker.status.draft_tokens for worker in pool.workers)
+        accepted = sum(worker.status.accepted_draft_tokens for worker in pool.workers)
+        service.metrics.acceptance.set(accepted / max(1, drafted))
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @app.exception_handler(RequestError)
     async def refuse(request: Request, error: RequestError) -> Response:
         return JSONResponse(error_body(error), error.code.http_status, error_headers(error))
+
+    @app.exception_handler(ClientDisconnect)
+    async def nobody_to_tell(request: Request, error: ClientDisconnect) -> Response:
+        return Response(status_code=400)
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:

@@ -3,19 +3,20 @@
 import asyncio
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from disagg_core import wire
 from disagg_router.api.job import Job
 from disagg_router.metrics import Metrics
+from disagg_router.text.reply import Reply, Said, Style
 from disagg_router.text.transcript import Transcript
 from disagg_router.workers.attempt import Attempt
 from disagg_router.workers.dispatcher import Dispatcher
 from disagg_router.workers.placement import Need, Pair
 from disagg_router.workers.retries import Retries
 
-Finish = Literal["stop", "length", "cancelled"]
+Finish = Literal["stop", "length", "tool_calls", "cancelled"]
 
 _RETRY_SECONDS = 1.5 * wire.HEARTBEAT_SECONDS  # for the pool to learn what became of the workers
 
@@ -27,6 +28,10 @@ class Delta(NamedTuple):
     """How much text came before."""
     token: wire.Token | None
     finish: Finish | None
+    said: Said | None = None
+    """The text, told apart, if it may hold reasoning or calls."""
+    scored: Sequence[tuple[wire.Token, int]] = ()
+    """If the text is the prompt's echo, its tokens and their offsets."""
 
 
 class Choice:
@@ -40,6 +45,9 @@ class Choice:
         self.first_token_at = 0.0
         self._job, self._dispatcher, self._emit = job, dispatcher, emit
         self._transcript = Transcript(job.body.stop)
+        self._reply = Reply(job.style) if job.style != Style() else None
+        self._echo = job.echoes[index // job.body.n] if job.echoes else None
+        self._scores: list[wire.Token] = []
         self._retries = Retries(dispatcher.settings.max_retries)
         self._fingerprint: str | None = None
         self._length = 0
@@ -48,7 +56,10 @@ class Choice:
     async def run(self, response_id: str, label: str | None, metrics: Metrics) -> bool:
         """Says whether it ran to its end, and was not cancelled on a worker."""
         pool, retries, began = self._dispatcher.pool, self._retries, time.monotonic()
+        if self._job.body.token_limit == 0 and not self._job.body.scores_prompt:
+            return self._say_prompt()
         while True:
+            self._scores = [wire.Token(self.prompt[0])]  # nothing predicts the first token
             async with self._dispatcher.place(self._need(), retries.last) as pair:
                 self._waited, self._fingerprint = time.monotonic() - began, pair.gen.status.fingerprint
                 attempt = Attempt(pool.session, pair, self._request(pair, response_id, label), self._take)
@@ -64,18 +75,28 @@ class Choice:
         if not self.finish:
             self._say(self._transcript.add(b"", last=True), None, "cancelled")
 
+    @property
+    def _owes_scores(self) -> bool:
+        return self._echo is not None and self._job.body.scores_prompt
+
     def _need(self) -> Need:
         known, limit = len(self.prompt) + len(self.output), self._job.body.token_limit
         return Need(
-            tokenizer=self._job.tokenizer,
-            fingerprint=self._fingerprint if self.output else None,
+            tokenizer=self._job.model.identity.tokenizer,
+            fingerprint=self._fingerprint if self.prefilled else None,
             known_tokens=known,
             total_tokens=len(self.prompt) + limit if limit else known + 1,
+            local=self._owes_scores,
             failed=self._retries.failed,
         )
 
     def _request(self, pair: Pair, response_id: str, label: str | None) -> wire.Generate:
-        job, tokens, limit = self._job, self.prompt + self.output, self._job.body.token_limit
+        job, tokens, limit, done = (
+            self._job,
+            self.prompt + self.output,
+            self._job.body.token_limit,
+            len(self.output),
+        )
         return wire.Generate(
             attempt=uuid.uuid4().hex,
             response_id=response_id,
@@ -83,32 +104,57 @@ class Choice:
             router=self._dispatcher.pool.incarnation,
             incarnation=pair.gen.status.incarnation,
             tokens=tokens,
-            max_tokens=limit - len(self.output) if limit else pair.gen.max_length - len(tokens),
+            max_tokens=pair.gen.max_length - len(tokens) if limit is None else max(1, limit - done),
+            min_tokens=max(0, job.body.min_tokens - done),
+            resumed=done,
             sampling=job.sampling(self.index % job.body.n),
             stop_tokens=job.stop_tokens,
+            grammar=job.grammar,
+            score_prompt=self._owes_scores,
             source=pair.ctx.peer() if pair.ctx else None,
         )
 
-    def _take(self, event: wire.Prefilled | wire.Token) -> bool:
-        if isinstance(event, wire.Prefilled):
-            if not self.output:
-                event.queue += self._waited
-                self.prefilled, self.first_token_at = event, time.monotonic()
-            return False
-        vocabulary = self._job.vocabulary
-        if event.finish == "stop":
+    def _take(self, event: wire.Scores | wire.Prefilled | wire.Token) -> bool:
+        if isinstance(event, wire.Token):
+            return self._take_token(event)
+        if isinstance(event, wire.Scores):
+            self._scores += event.tokens
+        elif not self.prefilled:
+            event.queue += self._waited
+            self.prefilled, self.first_token_at = event, time.monotonic()
+            return self._say_prompt()
+        return False
+
+    def _take_token(self, token: wire.Token) -> bool:
+        job = self._job
+        if token.finish == "stop" and token.id in job.stop_tokens:  # or else it completes a grammar
             piece = b""
-        elif self._job.chat and not self.output:
-            piece = vocabulary.opening_piece(event.id)
+        elif job.chat and not (self.output or job.grammar):
+            piece = job.vocabulary.opening_piece(token.id)
         else:
-            piece = vocabulary.piece(event.id)
-        self.output.append(event.id)
+            piece = job.vocabulary.piece(token.id)
+        self.output.append(token.id)
         self._retries.progress()
-        text = self._transcript.add(piece, last=event.finish is not None)
-        self._say(text, event, "stop" if self._transcript.stopped else event.finish)
+        may_stop = len(self.output) > job.body.min_tokens
+        text = self._transcript.add(piece, last=token.finish is not None, may_stop=may_stop)
+        self._say(text, token, "stop" if self._transcript.stopped else token.finish)
+        return self.finish is not None
+
+    def _say_prompt(self) -> bool:
+        """If it is to be echoed. Says whether that is all."""
+        if echo := self._echo:
+            scored = list(zip(self._scores, echo.offsets, strict=True)) if self._owes_scores else []
+            self.finish = "length" if self._job.body.token_limit == 0 else None
+            self._emit(Delta(self.index, echo.text, 0, None, self.finish, scored=scored))
+            self._echo, self._length = None, len(echo.text)
         return self.finish is not None
 
     def _say(self, text: str, token: wire.Token | None, finish: Finish | None) -> None:
+        said = None
+        if reply := self._reply:
+            said = reply.add(text, last=finish is not None)
+            if reply.over or (reply.calls and finish == "stop"):
+                finish = "tool_calls"
         self.finish = finish
-        self._emit(Delta(self.index, text, self._length, token, finish))
+        self._emit(Delta(self.index, text, self._length, token, finish, said))
         self._length += len(text)

@@ -5,8 +5,6 @@ import contextlib
 import logging
 import time
 import uuid
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 
 from pydantic_core import to_json
 from starlette.requests import ClientDisconnect, Request
@@ -14,31 +12,18 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from disagg_core.errors import Code, RequestError
-from disagg_router.api.bodies import MAX_BODY_BYTES, Body, ChatBody
+from disagg_router.api.bodies import Body, ChatBody
 from disagg_router.api.job import Job, prepare
-from disagg_router.api.shapes import Json, Shapes, error_body, error_headers
+from disagg_router.api.parts import Json
+from disagg_router.api.shapes import Shapes, error_body, error_headers
 from disagg_router.choice import Delta
 from disagg_router.generation import Generation
-from disagg_router.metrics import Metrics
-from disagg_router.workers.dispatcher import Dispatcher
+from disagg_router.service import CLIENT_SILENCE_SECONDS, Service, read_body
 
 log = logging.getLogger(__name__)
 
 MAX_LABEL_LENGTH = 256
-CLIENT_SILENCE_SECONDS = 60
-_INLINE_BYTES = 4096  # tokenizing more would hold up other streams
 _DONE = b"data: [DONE]\n\n"
-
-
-@dataclass
-class Service:
-    """What all exchanges share."""
-
-    dispatcher: Dispatcher
-    metrics: Metrics = field(default_factory=Metrics)
-    exchanges: set["Exchange"] = field(default_factory=set)
-    # Apart from the default executor, which DNS must not have to queue for.
-    threads: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(2, "tokenize"))
 
 
 class Exchange(Response):
@@ -74,7 +59,7 @@ class Exchange(Response):
     async def _serve(self, receive: Receive) -> RequestError | None:
         error: Exception | None = None
         try:
-            raw = await self._read_body()
+            raw = await read_body(self._request)
             async with asyncio.TaskGroup() as tasks:
                 watching = tasks.create_task(_raise_on_disconnect(receive))
                 generation = self._generation = Generation(await self._prepare(raw), self._service.dispatcher)
@@ -94,40 +79,15 @@ class Exchange(Response):
             Code.INTERNAL_ERROR, f"The router failed. Its log has the details, under {self.id}."
         )
 
-    async def _read_body(self) -> bytes:
-        too_large = RequestError(
-            Code.REQUEST_TOO_LARGE, f"The body is larger than {MAX_BODY_BYTES // 2**20} MiB."
-        )
-        if int(self._request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-            raise too_large
-        body = bytearray()
-        try:
-            async with asyncio.timeout(CLIENT_SILENCE_SECONDS) as deadline:
-                async for chunk in self._request.stream():
-                    deadline.reschedule(asyncio.get_running_loop().time() + CLIENT_SILENCE_SECONDS)
-                    body += chunk
-                    if len(body) > MAX_BODY_BYTES:
-                        raise too_large
-        except TimeoutError:
-            problem = f"The client sent no more of the body for {CLIENT_SILENCE_SECONDS} s."
-            raise RequestError(Code.CLIENT_TOO_SLOW, problem) from None
-        return bytes(body)
-
     async def _prepare(self, raw: bytes) -> Job:
-        loop, threads, dispatcher = (
-            asyncio.get_running_loop(),
-            self._service.threads,
-            self._service.dispatcher,
-        )
-        small, served = len(raw) <= _INLINE_BYTES, dispatcher.settings.served_name
-        body = self._kind.parse(raw) if small else await loop.run_in_executor(threads, self._kind.parse, raw)
-        if body.model not in (None, served):
-            problem = f"The model {body.model!r:.200} is not served here. {served!r} is."
-            raise RequestError(Code.MODEL_NOT_FOUND, problem, "model")
-        room = dispatcher.room()
-        dispatcher.check_space(body.n)  # before the work of tokenizing
-        parts = body, dispatcher.pool.vocabularies[room.model.identity.tokenizer], room
-        return prepare(*parts) if small else await loop.run_in_executor(threads, prepare, *parts)
+        service = self._service
+        job, gate = await service.work_on(raw, self._kind, prepare), service.dispatcher.settings.fill_gate
+        if job.body.scores_prompt and gate and gate.skip_context:
+            problem = "echo with logprobs needs a prefill, and spec.fillGate.skipContext is set."
+            raise RequestError(Code.INVALID_REQUEST, problem, "echo")
+        if job.constraint:
+            job.grammar = await service.compiler.compile(job.constraint, job.model.vocab_size)
+        return job
 
     async def _answer(self, generation: Generation) -> None:
         job = generation.job

@@ -38,6 +38,11 @@ class Metrics:
         self.queued = Gauge(
             "disagg_choices_queued", "Choices that wait for a place on a GEN.", registry=registry
         )
+        self.acceptance = Gauge(
+            "disagg_speculation_acceptance_rate",
+            "The share of drafts that the live GENs have accepted.",
+            registry=registry,
+        )
         self.workers = Gauge(
             "disagg_workers_serving", "Workers that take new work.", ["role"], registry=registry
         )

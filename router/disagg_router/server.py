@@ -12,7 +12,7 @@ import uvicorn
 from disagg_core.errors import Code, RequestError
 from disagg_core.settings import RouterSettings
 from disagg_router.app import create_app
-from disagg_router.exchange import Service
+from disagg_router.service import Service
 from disagg_router.workers.dispatcher import Dispatcher
 from disagg_router.workers.pool import Pool
 

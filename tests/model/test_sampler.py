@@ -4,6 +4,7 @@ from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWa
 
 from disagg_core.wire import Sampling
 from disagg_worker.model.sampler import sample
+from disagg_worker.model.steering import Steering
 
 LOGITS = torch.randn(40, generator=torch.Generator().manual_seed(0)) * 1.5
 DRAWS = 20_000
@@ -62,7 +63,7 @@ def test_extreme_options_give_the_best_token(options):
 
 
 def test_a_bias_moves_the_choice_and_leaves_the_logprobs_the_models_own():
-    result = sample(LOGITS[None], [Sampling(logit_bias={3: 100}, logprobs=2)], [0])
+    result = sample(LOGITS[None], [Sampling(logprobs=2)], [0], Steering(biases=[(0, 3, 100)]))
     expected = LOGITS.log_softmax(-1)
     assert result.tokens == [3]
     assert result.logprobs == pytest.approx([expected[3].item()])

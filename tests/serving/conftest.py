@@ -6,8 +6,10 @@ from tests.support.up import Up, manifest
 
 @pytest.fixture(scope="package")
 def served(tiny):
-    """One CTX and one GEN, with chunks of 32 tokens."""
-    with Up(manifest(tiny, ctx={"maxBatchTokens": 32}, model={"maxLength": 2048})) as up:
+    """One CTX and one GEN, with chunks of 32 and 200 tokens."""
+    with Up(
+        manifest(tiny, ctx={"maxBatchTokens": 32}, gen={"maxBatchTokens": 200}, model={"maxLength": 2048})
+    ) as up:
         yield up
         assert "Restarting" not in up.log
 

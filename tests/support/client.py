@@ -30,6 +30,8 @@ def at_once(action, items):
 class Call:
     """A request that has been sent. Nothing is read until it is asked for."""
 
+    check = None  # the tests set it, and the benchmarks do without
+
     def __init__(self, url, method, path, body=None, headers=None, timeout=120):
         self._connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=timeout)
         self._connection.request(
@@ -53,12 +55,14 @@ class Call:
         return self.chunks[-1]
 
     def finish(self):
-        if "event-stream" in self.response.getheader("content-type", ""):
+        if streamed := "event-stream" in self.response.getheader("content-type", ""):
             while self.next_chunk():
                 pass
         else:
             self.chunks.append(json.loads(self.response.read()))
         self.close()
+        for chunk in self.chunks if self.check else ():
+            Call.check(chunk, streamed)
         return Answer(self.response, self.chunks)
 
     def close(self):

@@ -2,15 +2,14 @@
 
 import torch
 
+from disagg_worker.engine.step import Steps
 from disagg_worker.kernels.torch_backend import TorchBackend
 from disagg_worker.model.config import read_config
 from disagg_worker.model.executor import Executor
-from disagg_worker.model.sampler import sample
 from disagg_worker.model.transformer import Transformer
 from disagg_worker.model.weights import StoredWeights
 from disagg_worker.scheduling.scheduler import Limits, Scheduler
 from disagg_worker.scheduling.sequence import Generation
-from disagg_worker.scheduling.step import StepResult
 
 
 def load(folder, backend=None, dtype=torch.float32, device="cpu", max_length=512):
@@ -21,7 +20,7 @@ def load(folder, backend=None, dtype=torch.float32, device="cpu", max_length=512
 
 
 class Stepper:
-    def __init__(self, model, blocks=128, block_size=16, chunk=32, rows=16, capture=None):
+    def __init__(self, model, blocks=128, block_size=16, chunk=32, rows=16, capture=None, drafts=0):
         self.executor = Executor(model, blocks, block_size, rows, chunk, capture)
         with torch.inference_mode():  # what was never written must not reach a result
             self.executor.blocks.fill_(torch.nan)
@@ -32,19 +31,18 @@ class Stepper:
             vocab_size=model.shape.vocab_size,
             max_batch_size=rows,
             max_batch_tokens=chunk,
+            draft_tokens=drafts,
         )
+        self.steps = Steps(self.executor)
         self.scheduler = Scheduler("test", limits)
 
-    def generate(self, prompts, count):
+    def generate(self, prompts, count, **fields):
         sequences = [
-            Generation(id=str(i), tokens=list(p), max_length=len(p) + count) for i, p in enumerate(prompts)
+            Generation(id=str(i), tokens=list(p), max_length=len(p) + count, prompt_length=len(p), **fields)
+            for i, p in enumerate(prompts)
         ]
         for sequence in sequences:
             self.scheduler.add(sequence, 0)
         while plan := self.scheduler.plan(0):
-            wanted = {index: row.sampling for index, row in enumerate(plan.rows) if row.sampling}
-            logits = self.executor.run(plan.rows, list(wanted))
-            tokens = sample(logits, list(wanted.values()), [0] * len(wanted)).tokens if wanted else []
-            self.executor.wait()
-            self.scheduler.finish(plan, StepResult(tokens), 0)
+            self.scheduler.finish(plan, self.steps.run(plan), 0)
         return [sequence.tokens[len(prompt) :] for sequence, prompt in zip(sequences, prompts, strict=True)]

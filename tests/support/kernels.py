@@ -39,7 +39,7 @@ def scattered_rows(spans, block_size):
     counts = [-(-(old + new) // block_size) for old, new in spans]
     free = random.Random(0).sample(range(sum(counts)), sum(counts))
     return [
-        Row("", [0] * new, old, [free.pop() for _ in range(n)], None)
+        Row("", [0] * new, old, [free.pop() for _ in range(n)])
         for (old, new), n in zip(spans, counts, strict=True)
     ]
 

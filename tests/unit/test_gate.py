@@ -3,7 +3,7 @@
 import pytest
 
 from disagg_core.spec import FillGate
-from disagg_core.wire import Failure, Offer, Peer, Prefilled
+from disagg_core.wire import Failure, Offer, Peer, Prefilled, Token
 from disagg_worker.scheduling.gate import Gate
 from disagg_worker.scheduling.gated import GatedScheduler
 from disagg_worker.scheduling.scheduler import Limits
@@ -122,7 +122,7 @@ def test_the_result_is_measured_over_the_steps_at_full_batch_only():
     plan = arrive(scheduler, "b", now, output=9)
     while plan:
         now += 0.5 if len(plan.rows) == 2 else 7
-        scheduler.finish(plan, StepResult([1] * len(plan.rows)), now)
+        scheduler.finish(plan, StepResult([Token(1) for _ in plan.rows]), now)
         plan = scheduler.plan(now)
     result = scheduler.gate.status.result
     assert (result.batch_size, result.fill_seconds, result.steps, result.decode_tokens_per_second) == (

@@ -25,6 +25,7 @@ LIMITS = Limits(
     vocab_size=VOCABULARY,
     max_batch_size=4,
     max_batch_tokens=4,
+    draft_tokens=3,
     blocks_per_read=2,
 )
 PICK = st.integers(0, 7)
@@ -48,14 +49,14 @@ class Engine:
         if plan := self.scheduler.plan(now):
             sampled = []
             for row in plan.rows:
-                tokens, end = self.scheduler.sequences[row.id].tokens, row.start + len(row.tokens)
+                tokens = self.scheduler.sequences[row.id].tokens[: row.start] + row.tokens
+                end = len(tokens)
                 for place in range(end):
                     block, expected = self.memory[row.blocks[place // BLOCK]], tokens[: place + 1]
                     if place >= row.start:
                         block[place % BLOCK] = expected
                     assert block[place % BLOCK] == expected, "wrong KV"
-                if row.sampling:
-                    sampled.append(next_token(tokens[:end]))
+                sampled += [Token(next_token(tokens[: place + 1])) for place in range(end - row.draws, end)]
             self.scheduler.finish(plan, StepResult(sampled), now)
 
     def events(self):

@@ -1,111 +1,113 @@
-"""The bodies of completion and chat requests."""
+"""The bodies of requests."""
 
-import difflib
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-import pydantic_core
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from disagg_core import wire
-from disagg_core.errors import Code, RequestError
+from disagg_router.api.parsing import Parsed
+from disagg_router.api.parts import (
+    Function,
+    Json,
+    Message,
+    NamedTool,
+    ResponseFormat,
+    StreamOptions,
+    StructuredOutputs,
+    Tool,
+)
 
-MAX_BODY_BYTES = 8 * 2**20
 MAX_CHOICES = 128
 MAX_MESSAGES = 10_000
+MAX_TOOLS = 128
 MAX_STOP_STRINGS = 16
 MAX_STOP_LENGTH = 256
 MAX_BIASES = 1024
 
-# These would change the answer, so each is taken only with a value that leaves it as it is.
-_NEUTRAL: dict[str, list[Any]] = {
-    "best_of": [1],
-    "echo": [False],
-    "frequency_penalty": [0],
-    "functions": [[]],
-    "min_tokens": [0],
-    "modalities": [["text"]],
-    "presence_penalty": [0],
-    "repetition_penalty": [1],
-    "response_format": [{"type": "text"}],
-    "suffix": [""],
-    "tool_choice": ["none", "auto"],
-    "tools": [[]],
-}
-_IGNORED = {
-    "metadata",
-    "parallel_tool_calls",
-    "prompt_cache_key",
-    "safety_identifier",
-    "service_tier",
-    "store",
-    "user",
-}
-
-TokenCount = Annotated[int, Field(ge=1, lt=2**31)]
-StopString = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+TokenCount = Annotated[int, Field(ge=0, lt=2**31)]
+StopStrings = Annotated[
+    list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], Field(max_length=MAX_STOP_STRINGS)
+]
 
 
-class StreamOptions(BaseModel):
-    include_usage: bool | None = False
+class Body(Parsed):
+    """Where a sampling field is left out, the model's generation_config.json decides."""
 
+    neutral: ClassVar = {
+        "best_of": [1],
+        "echo": [False],
+        "function_call": ["none"],
+        "functions": [[]],
+        "include_stop_str_in_output": [False],
+        "modalities": [["text"]],
+        "skip_special_tokens": [True],
+        "suffix": [""],
+        "tool_choice": ["none", "auto"],
+        "tools": [[]],
+        "use_beam_search": [False],
+    }
+    ignored: ClassVar = (
+        "metadata",
+        "parallel_tool_calls",
+        "prediction",
+        "prompt_cache_key",
+        "prompt_cache_retention",
+        "safety_identifier",
+        "service_tier",
+        "store",
+        "user",
+    )
 
-class Body(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
-    model: str | None = None
     max_tokens: TokenCount | None = None
+    max_completion_tokens: TokenCount | None = None
+    """Takes the place of max_tokens."""
+    min_tokens: TokenCount = 0
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    temperature: wire.Temperature = 1.0
-    top_p: wire.Fraction = 1.0
-    top_k: Annotated[int, Field(ge=-1, lt=2**31)] = 0
-    min_p: wire.Fraction = 0.0
+    temperature: wire.Temperature | None = None
+    top_p: wire.Fraction | None = None
+    top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
+    min_p: wire.Fraction | None = None
+    repetition_penalty: wire.RepetitionPenalty | None = None
+    presence_penalty: wire.Penalty = 0.0
+    frequency_penalty: wire.Penalty = 0.0
     seed: wire.Seed | None = None
     logit_bias: Annotated[dict[wire.TokenId, wire.Bias], Field(max_length=MAX_BIASES)] = {}
-    stop: Annotated[list[StopString], Field(max_length=MAX_STOP_STRINGS)] = []
+    stop: StopStrings = []
     stop_token_ids: Annotated[list[wire.TokenId], Field(max_length=MAX_BIASES)] = []
     ignore_eos: bool = False
     return_token_ids: bool = False
+    response_format: ResponseFormat = ResponseFormat()
+    structured_outputs: StructuredOutputs | None = None
 
-    @classmethod
-    def parse(cls, raw: bytes) -> Self:
-        try:
-            given = pydantic_core.from_json(raw.decode("utf-8-sig"), allow_inf_nan=False)
-        except ValueError as error:
-            raise RequestError(Code.INVALID_REQUEST, f"The body is not JSON in UTF-8: {error}.") from None
-        if not isinstance(given, dict):
-            raise RequestError(Code.INVALID_REQUEST, "The body must be a JSON object.")
-        given = {name: value for name, value in given.items() if not _means_nothing(name, value)}
-        if unknown := next((name for name in given if name not in cls.model_fields), None):
-            raise RequestError(Code.INVALID_REQUEST, cls._unsupported(unknown[:100]), unknown[:100])
-        try:
-            return cls.model_validate(given)
-        except ValidationError as error:
-            first = error.errors(include_input=False)[0]
-            path = ".".join(str(part)[:100] for part in first["loc"])
-            problem = first["msg"].removeprefix("Value error, ")
-            param = str(first["loc"][0]) if path else None
-            raise RequestError(
-                Code.INVALID_REQUEST, f"{path}: {problem}" if path else problem, param
-            ) from None
-
-    @classmethod
-    def _unsupported(cls, name: str) -> str:
-        if name in _NEUTRAL:
-            return f"{name} is not supported, except as {pydantic_core.to_json(_NEUTRAL[name][0]).decode()}."
-        nearest = difflib.get_close_matches(name, cls.model_fields, n=1, cutoff=0.8)
-        return f"{name} is not supported." + (f" Did you mean {nearest[0]}?" if nearest else "")
-
-    @field_validator("stop", mode="before")
+    @field_validator("stop", mode="before", json_schema_input_type=StopStrings | str)
     @classmethod
     def _one_or_many(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
 
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.token_limit == 0 and not self.echoes:
+            raise ValueError("max_tokens must be at least 1, unless a completion has echo.")
+        if self.token_limit is not None and self.min_tokens > self.token_limit:
+            raise ValueError(f"min_tokens is {self.min_tokens}, and max_tokens is {self.token_limit}.")
+        if self.structured_outputs and self.response_format.type != "text":
+            raise ValueError("Give response_format or structured_outputs, and not both.")
+        return self
+
     @property
     def token_limit(self) -> int | None:
         """None means as many as fit."""
-        return self.max_tokens
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+    @property
+    def echoes(self) -> bool:
+        return False
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.echoes and self.alternatives is not None
 
     @property
     def alternatives(self) -> int | None:
@@ -113,17 +115,15 @@ class Body(BaseModel):
         raise NotImplementedError
 
 
-def _means_nothing(name: str, value: Any) -> bool:
-    return value is None or name in _IGNORED or value in _NEUTRAL.get(name, ())
-
-
 class CompletionBody(Body):
     max_tokens: TokenCount = 16
     prompt: list[Any]
-    """Each prompt, as text or as token ids."""
+    """Text, token ids, or a list of either."""
     logprobs: wire.LogprobCount | None = None
+    echo: bool = False
+    add_special_tokens: bool = True
 
-    @field_validator("prompt", mode="before")
+    @field_validator("prompt", mode="before", json_schema_input_type=str | list[int] | list[str | list[int]])
     @classmethod
     def _as_list(cls, prompt: Any) -> list[Any]:
         def is_prompt(value: Any) -> bool:
@@ -142,52 +142,72 @@ class CompletionBody(Body):
         return self
 
     @property
+    def echoes(self) -> bool:
+        return self.echo
+
+    @property
     def alternatives(self) -> int | None:
         return self.logprobs
 
 
-class Message(BaseModel):
-    """Other fields, such as tool_calls, go to the chat template as they are."""
+class Conversation(Parsed):
+    """What goes into the chat template."""
 
-    model_config = ConfigDict(extra="allow")
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str = ""
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _as_text(cls, content: Any) -> Any:
-        if not isinstance(content, list):
-            return "" if content is None else content
-        for part in content:
-            kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-            if kind != "text":
-                raise ValueError(f"a part of type {kind!s:.100} is not supported, only text")
-            if not isinstance(part.get("text"), str):
-                raise ValueError("a text part needs its text")
-        return "\n".join(part["text"] for part in content)
-
-    def for_template(self) -> dict[str, Any]:
-        role = "system" if self.role == "developer" else self.role
-        return self.model_dump(exclude_none=True) | {"role": role}
-
-
-class ChatBody(Body):
     messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
-    max_completion_tokens: TokenCount | None = None
+    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] = []
+    chat_template_kwargs: Json = {}
+    add_generation_prompt: bool | None = None
+    """By default, unless the last message is to be continued."""
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+
+
+class ChatBody(Body, Conversation):
     logprobs: bool = False
     top_logprobs: wire.LogprobCount = 0
+    tool_choice: NamedTool | Literal["none", "auto", "required"] = "auto"
+    parallel_tool_calls: bool = True
 
     @model_validator(mode="after")
-    def _top_needs_logprobs(self) -> Self:
+    def _complete(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs to be true.")
+        if self.forces_call and not self.functions:
+            raise ValueError("tool_choice asks for a function that tools does not have.")
         return self
 
     @property
-    def token_limit(self) -> int | None:
-        return self.max_completion_tokens or self.max_tokens
+    def forces_call(self) -> bool:
+        return self.tool_choice not in ("none", "auto")
+
+    @property
+    def functions(self) -> list[Function]:
+        """Those that may be called."""
+        offered = [] if self.tool_choice == "none" else [tool.function for tool in self.tools]
+        if isinstance(self.tool_choice, NamedTool):
+            return [function for function in offered if function.name == self.tool_choice.function.name]
+        return offered
 
     @property
     def alternatives(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
+
+
+class TokenizeBody(Conversation):
+    """With either a prompt or messages."""
+
+    messages: Annotated[list[Message], Field(max_length=MAX_MESSAGES)] = []
+    prompt: str | None = None
+    add_special_tokens: bool | None = None  # type: ignore[assignment]
+    """By default, for a prompt and not for messages."""
+    return_token_strs: bool = False
+
+    @model_validator(mode="after")
+    def _one_input(self) -> Self:
+        if (self.prompt is None) != bool(self.messages):
+            raise ValueError("Give either prompt or messages.")
+        return self
+
+
+class DetokenizeBody(Parsed):
+    tokens: list[wire.TokenId]

@@ -1,15 +1,16 @@
 """Responses, chunks and errors in OpenAI's shapes."""
 
+import secrets
 import time
 from collections.abc import Sequence
-from typing import Any
 
 from disagg_core.errors import Code, RequestError
 from disagg_core.settings import RouterSettings
+from disagg_core.wire import Token
 from disagg_router.api.job import Job
+from disagg_router.api.parts import Json
 from disagg_router.choice import Choice, Delta
-
-Json = dict[str, Any]
+from disagg_router.text.reply import CallPart
 
 
 def error_body(error: RequestError) -> Json:
@@ -28,9 +29,8 @@ def error_headers(error: RequestError) -> dict[str, str]:
 def usage(job: Job, choices: Sequence[Choice]) -> Json:
     prompt, output = sum(map(len, job.prompts)), sum(len(choice.output) for choice in choices)
     cached = 0
-    for first in range(
-        0, len(choices), job.body.n
-    ):  # what one choice finds cached, another may have computed
+    for first in range(0, len(choices), job.body.n):
+        # What one choice finds cached, another may have computed.
         siblings = choices[first : first + job.body.n]
         cached += min((choice.prefilled.cached_tokens for choice in siblings if choice.prefilled), default=0)
     return {
@@ -56,18 +56,20 @@ class Shapes:
         for delta in deltas:
             by_choice[delta.choice].append(delta)
         kind = "chat.completion" if self._job.chat else "text_completion"
-        shaped = [self._choice(own, "message") for own in by_choice]
+        shaped = [self._choice(own, streamed=False) for own in by_choice]
         return self._head | {"object": kind, "choices": shaped, "usage": usage(self._job, choices)}
 
     def chunk(self, delta: Delta) -> Json | None:
         """None if the token has nothing to show yet."""
-        body = self._job.body
-        visible = delta.text or delta.finish or body.alternatives is not None or body.return_token_ids
-        return (
-            self._chunk([self._choice([delta], "delta")])
-            if visible or delta.choice not in self._begun
-            else None
-        )
+        body, said = self._job.body, delta.said
+        text = said.content or said.reasoning or said.calls if said else delta.text
+        visible = text or delta.finish or body.alternatives is not None or body.return_token_ids
+        if not visible and delta.choice in self._begun:
+            return None
+        chunk = self._chunk([self._choice([delta], streamed=True)])
+        if body.stream_options.include_usage:
+            chunk["usage"] = None
+        return chunk
 
     def usage_chunk(self, choices: Sequence[Choice]) -> Json:
         return self._chunk([]) | {"usage": usage(self._job, choices)}
@@ -76,15 +78,14 @@ class Shapes:
         kind = "chat.completion.chunk" if self._job.chat else "text_completion"
         return self._head | {"object": kind, "choices": choices}
 
-    def _choice(self, deltas: list[Delta], key: str) -> Json:
-        job, index, text = self._job, deltas[0].choice, "".join(delta.text for delta in deltas)
+    def _choice(self, deltas: list[Delta], *, streamed: bool) -> Json:
+        job, index = self._job, deltas[0].choice
         shaped: Json = {"index": index, "logprobs": None, "finish_reason": deltas[-1].finish}
         if job.chat:
-            shaped[key] = (
-                {"content": text} if index in self._begun else {"role": "assistant", "content": text}
-            )
+            role = {} if index in self._begun else {"role": "assistant"}
+            shaped["delta" if streamed else "message"] = role | _message(deltas, streamed)
         else:
-            shaped["text"] = text
+            shaped["text"] = "".join([delta.text for delta in deltas])
         self._begun.add(index)
         if job.body.alternatives is not None:
             shaped["logprobs"] = (
@@ -106,14 +107,42 @@ class Shapes:
         return {"content": content, "refusal": None}
 
     def _completion_logprobs(self, deltas: list[Delta]) -> Json:
-        def name(token: int) -> str:
-            # Escapes keep parts of characters apart, as keys must be.
-            return self._job.vocabulary.spelling(token).decode(errors="backslashreplace")
+        def top(token: Token) -> Json | None:
+            entries = [*(token.top or ()), (token.id, token.logprob)]
+            return None if token.logprob is None else {name(each): logprob for each, logprob in entries}
 
-        tokens = [delta.token for delta in deltas if delta.token]
+        name = self._job.vocabulary.name
+        placed = [*deltas[0].scored, *((delta.token, delta.offset) for delta in deltas if delta.token)]
         return {
-            "tokens": [name(token.id) for token in tokens],
-            "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": [{name(i): p for i, p in [*(t.top or ()), (t.id, t.logprob)]} for t in tokens],
-            "text_offset": [delta.offset for delta in deltas if delta.token],
+            "tokens": [name(token.id) for token, _ in placed],
+            "token_logprobs": [token.logprob for token, _ in placed],
+            "top_logprobs": [top(token) for token, _ in placed],
+            "text_offset": [offset for _, offset in placed],
         }
+
+
+def _message(deltas: list[Delta], streamed: bool) -> Json:
+    if not (sayings := [delta.said for delta in deltas if delta.said]):
+        return {"content": "".join([delta.text for delta in deltas])}
+    message: Json = {"content": "".join(said.content for said in sayings)}
+    if reasoning := "".join(said.reasoning for said in sayings):
+        message |= {"reasoning": reasoning, "reasoning_content": reasoning}  # clients know one or the other
+    if parts := [part for said in sayings for part in said.calls]:
+        message |= {"content": message["content"] or None, "tool_calls": _calls(parts, streamed)}
+    return message
+
+
+def _calls(parts: list[CallPart], streamed: bool) -> list[Json]:
+    calls: dict[int, Json] = {}
+    for index, name, arguments in parts:
+        call = calls.setdefault(
+            index, {"function": {"arguments": ""}} | ({"index": index} if streamed else {})
+        )
+        call["function"]["arguments"] += arguments
+        if name:
+            call["function"]["name"] = name
+            call |= {
+                "id": secrets.token_hex(5)[:9],
+                "type": "function",
+            }  # Mistral's template takes no other length
+    return list(calls.values())

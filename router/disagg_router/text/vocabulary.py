@@ -1,16 +1,19 @@
 """A model's tokenizer and chat template, from the files that a worker hands over."""
 
 import functools
+import itertools
 import re
 import tempfile
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from disagg_core.errors import Code, RequestError
 from disagg_core.worker_status import TOKENIZER_FILES
+from disagg_router.text.reply import MARKERS
+from disagg_router.text.template import Template
+from disagg_router.text.transcript import Transcript
 
 # Byte-level BPE spells printable bytes as themselves, and the others as the characters from 256 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -19,9 +22,16 @@ _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + i): b for i, b in
 _PLAIN_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 
 
+class Echo(NamedTuple):
+    text: str
+    offsets: list[int]
+    """Where in it each token begins."""
+
+
 class Vocabulary:
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+        self.template = Template(tokenizer)
+        self.added_tokens: dict[str, int] = tokenizer.get_added_vocab()
         self._backend = tokenizer.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
@@ -45,21 +55,24 @@ class Vocabulary:
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=special)[0].ids
         return ids
 
-    def render(self, messages: list[dict[str, Any]]) -> str:
-        if not self._tokenizer.chat_template:
-            problem = "This model has no chat template. Use /v1/completions."
-            raise RequestError(Code.INVALID_REQUEST, problem, "messages")
-        try:
-            return str(
-                self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-            )
-        except Exception as error:  # a template is a program, and these messages are its input
-            problem = f"The model's chat template refused the messages: {error!s:.500}"
-            raise RequestError(Code.INVALID_REQUEST, problem, "messages") from None
+    def decode(self, tokens: list[int]) -> str:
+        return str(self._backend.decode_batch([tokens], skip_special_tokens=False)[0])
+
+    def echo(self, prompt: str | list[int], *, special: bool) -> Echo:
+        if isinstance(prompt, str):
+            [encoding] = self._backend.encode_batch([prompt], add_special_tokens=special)
+            return Echo(prompt, list(itertools.accumulate((start for start, _ in encoding.offsets), max)))
+        transcript, pieces = Transcript([]), [self.opening_piece(prompt[0]), *map(self.piece, prompt[1:])]
+        texts = [transcript.add(piece, last=count == len(pieces)) for count, piece in enumerate(pieces, 1)]
+        return Echo("".join(texts), list(itertools.accumulate(map(len, texts[:-1]), initial=0)))
 
     def spelling(self, token: int) -> bytes:
         """Like `piece`, but a special token has its name."""
         return self.piece(token) or (self._backend.id_to_token(token) or "").encode()
+
+    def name(self, token: int) -> str:
+        """Its spelling as text, in which escapes keep parts of characters apart."""
+        return self.spelling(token).decode(errors="backslashreplace")
 
     def opening_piece(self, token: int) -> bytes:
         """Like `piece`, at the start of a text, where some tokenizers drop a space."""
@@ -69,9 +82,10 @@ class Vocabulary:
     def _piece(self, token: int) -> bytes:
         """What a token adds to a text, which may be part of a character. A special token adds nothing."""
         decode = self._backend.decode
+        if (name := self._backend.id_to_token(token)) in MARKERS:  # special to some tokenizers
+            return str(name).encode()
         text: str = decode([*self._anchor, token]).removeprefix(decode(self._anchor))
         if "\N{REPLACEMENT CHARACTER}" in text:
-            name = self._backend.id_to_token(token)
             if fallback := re.fullmatch("<0x([0-9A-F]{2})>", name):
                 return bytes.fromhex(fallback[1])
             if set(name) <= _BYTES.keys():

@@ -13,7 +13,7 @@ from disagg_router.workers.placement import Pair
 from disagg_router.workers.remote import Remote
 
 Outcome = wire.Done | wire.Cancelled | wire.Failure
-Sink = Callable[[wire.Prefilled | wire.Token], bool]
+Sink = Callable[[wire.Scores | wire.Prefilled | wire.Token], bool]
 """Takes GEN's events, and says when it has had enough."""
 
 

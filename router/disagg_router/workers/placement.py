@@ -38,6 +38,8 @@ class Need:
     """Set once a token has been sent, since only the same model may continue it."""
     known_tokens: int
     total_tokens: int
+    local: bool = False
+    """Whether GEN must prefill, because the prompt's logits are wanted."""
     failed: set[Remote] = field(default_factory=set)
     """The workers that have failed this request, which are its last choice."""
 
@@ -86,6 +88,8 @@ class Placement:
         if not free:
             return None
         gen = min(free, key=lambda gen: (not gen.gate_closed, gen in need.failed, _rank(gen, now)))
+        if need.local:
+            return Pair(gen, None)
         # CTX computes all but the last token. Only a resumed stream can have outgrown every CTX.
         contexts = [ctx for ctx in _contexts(gen, workers) if 0 < need.known_tokens - 1 <= ctx.max_length]
         if self.may_prefill(gen):

@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 
 from disagg_core import process
 from disagg_core.errors import Reason, WorkerError
@@ -15,6 +16,8 @@ from disagg_worker.engine.channel import Channel
 
 log = logging.getLogger(__name__)
 
+_STACK_BYTES = 128 * 2**20
+
 
 def main() -> None:
     settings = WorkerSettings.from_environment()
@@ -23,6 +26,8 @@ def main() -> None:
     faulthandler.register(signal.SIGUSR1)
     for number in (signal.SIGINT, signal.SIGTERM):  # the front drains, and then ends this process
         signal.signal(number, signal.SIG_IGN)
+    # llguidance recurses as deep as a grammar does. This is many times the stack that the router tries it on.
+    threading.stack_size(_STACK_BYTES)
     channel = Channel(int(sys.argv[1]))
     try:
         from disagg_worker.engine.startup import start  # slow, so the front hears of a failure in it too

@@ -67,6 +67,8 @@ class Counters:
     sequences: int = 0
     preemptions: int = 0
     aborts: int = 0
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
     reads: int = 0
     kv_bytes_read: int = 0
     blocks: Blocks = field(default_factory=Blocks)

@@ -14,8 +14,10 @@ from disagg_core.settings import WorkerSettings
 from disagg_core.wire import Sampling
 from disagg_core.worker_status import TOKENIZER_FILES, Fault, Identity, LoadedModel, Progress
 from disagg_worker.engine.channel import Channel
+from disagg_worker.engine.grammars import Grammars
 from disagg_worker.engine.loop import Engine
 from disagg_worker.engine.messages import Loaded, Loading
+from disagg_worker.engine.step import Steps
 from disagg_worker.kernels.interface import KV_LAYOUT_VERSION
 from disagg_worker.model import files
 from disagg_worker.model.config import ModelConfig, read_config
@@ -74,8 +76,14 @@ def start(settings: WorkerSettings, incarnation: str, channel: Channel) -> Engin
         vocab_size=shape.vocab_size,
         max_length=config.max_length,
         eos_tokens=config.eos_tokens,
+        defaults=config.defaults,
     )
-    engine = Engine(channel, _scheduler(settings, incarnation, limits, executor), executor, reads)
+    grammars = Grammars(folder, shape.vocab_size, config.eos_tokens, channel.wake)
+    if settings.role == "gen":
+        grammars.warm_up()
+    engine = Engine(
+        channel, _scheduler(settings, incarnation, limits, executor), Steps(executor), grammars, reads
+    )
     engine.report()
     channel.send(Loaded(loaded, model.backend.name, folder, reads.pool if reads else None))
     return engine
@@ -128,7 +136,8 @@ def _executor(
     # A trial with no pool compiles the kernels and, on a GPU, shows what the largest step takes.
     Executor(model, 0, block_size, rows, tokens).warm_up(tokens if share.is_gpu else 2)
     if settings.role == "gen":
-        logits = model.embedding.new_zeros(rows if share.is_gpu else 1, config.architecture.vocab_size)
+        draws = min(tokens, rows * (1 + settings.speculative_tokens)) if share.is_gpu else 1
+        logits = model.embedding.new_zeros(draws, config.architecture.vocab_size)
         sample(logits, [Sampling(temperature=1, top_p=0.5, logprobs=1)] * len(logits), [0] * len(logits))
     block_bytes = model.new_cache(1, block_size).nbytes
     blocks = _pool_blocks(settings, config.max_length, block_bytes, share)
@@ -141,6 +150,7 @@ def _executor(
         max_batch_size=rows,
         max_batch_tokens=tokens,
         prefix_caching=settings.kv_cache.prefix_caching,
+        draft_tokens=settings.speculative_tokens,
         blocks_per_read=max(1, _READ_BYTES // block_bytes),
         peer_timeout=settings.peer_timeout,
         stall_timeout=settings.stall_timeout,

@@ -32,7 +32,11 @@ class OpenLeg:
             return
         self._unsent.append(event)
         self._news.set()
-        if event.finish if isinstance(event, wire.Token) else not isinstance(event, wire.Prefilled):
+        if (
+            event.finish
+            if isinstance(event, wire.Token)
+            else not isinstance(event, wire.Prefilled | wire.Scores)
+        ):
             self.outcome.set_result(event)
 
     async def take(self) -> list[wire.LegEvent]:

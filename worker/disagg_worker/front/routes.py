@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import aiohttp
 from aiohttp import web
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic import TypeAdapter, ValidationError
 
 from disagg_core import wire
@@ -15,6 +16,7 @@ from disagg_core.worker_status import TOKENIZER_FILES
 from disagg_worker.engine.messages import Abort
 from disagg_worker.front.lease import serve_subscription
 from disagg_worker.front.legs import OpenLeg
+from disagg_worker.front.metrics import exposition
 from disagg_worker.front.subscription import subscribe
 from disagg_worker.front.worker import Worker
 
@@ -33,6 +35,7 @@ class Routes:
         app.router.add_get("/live", self._live)
         app.router.add_get("/ready", self._ready)
         app.router.add_get("/status", self._status)
+        app.router.add_get("/metrics", self._metrics)
         app.router.add_get("/tokenizer", self._tokenizer)
         app.router.add_post("/heartbeat", self._heartbeat)
         app.router.add_post("/cancel", self._cancel)
@@ -51,6 +54,11 @@ class Routes:
 
     async def _status(self, request: web.Request) -> web.Response:
         return web.json_response(text=self._worker.status(f"http://{request.host}").model_dump_json())
+
+    async def _metrics(self, request: web.Request) -> web.Response:
+        return web.Response(
+            body=exposition(self._worker.status("")), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
+        )
 
     async def _heartbeat(self, request: web.Request) -> web.Response:
         self._worker.heard(await _body(request, wire.HEARTBEAT))

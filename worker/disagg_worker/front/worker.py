@@ -67,6 +67,8 @@ class Worker:
             requests=max(len(self.legs), counters.sequences if self.working else 0),
             preemptions=counters.preemptions,
             aborts=counters.aborts,
+            draft_tokens=counters.draft_tokens,
+            accepted_draft_tokens=counters.accepted_draft_tokens,
             reads=counters.reads,
             kv_bytes_read=counters.kv_bytes_read,
             blocks=counters.blocks,

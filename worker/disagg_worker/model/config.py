@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
 from transformers import AutoConfig
 
 from disagg_core.errors import Reason, WorkerError
+from disagg_core.worker_status import SamplingDefaults
 from disagg_worker.model.files import read_json
 
 ARCHITECTURES = {
@@ -58,6 +60,7 @@ class ModelConfig:
     max_length: int
     eos_tokens: list[int]
     stored_dtype: str
+    defaults: SamplingDefaults
 
 
 def read_config(folder: Path, max_length: int | None = None) -> ModelConfig:
@@ -83,11 +86,25 @@ def read_config(folder: Path, max_length: int | None = None) -> ModelConfig:
         raise WorkerError(Reason.INVALID_MODEL, problem)
     max_length = max_length or longest
     _check_window(config, max_length)
-    eos = read_json(folder / "generation_config.json").get("eos_token_id", config.eos_token_id)
+    generation = read_json(folder / "generation_config.json")
+    eos = generation.get("eos_token_id", config.eos_token_id)
     eos_tokens = [] if eos is None else [eos] if isinstance(eos, int) else list(eos)
-    return ModelConfig(
-        _architecture(config), max_length, eos_tokens, str(config.dtype).removeprefix("torch.")
-    )
+    dtype = str(config.dtype).removeprefix("torch.")
+    return ModelConfig(_architecture(config), max_length, eos_tokens, dtype, _defaults(generation))
+
+
+def _defaults(generation: dict[str, Any]) -> SamplingDefaults:
+    given = {name: value for name, value in generation.items() if value is not None}
+    if given.get("top_k") == -1:
+        del given["top_k"]
+    if given.get("do_sample") is False:
+        given["temperature"] = 0
+    try:
+        return SamplingDefaults.model_validate(given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        problem = f"generation_config.json: {first['loc'][0]}: {first['msg']}."
+        raise WorkerError(Reason.INVALID_MODEL, problem) from error
 
 
 def _check_window(config: Any, max_length: int) -> None:

@@ -1,4 +1,4 @@
-"""Running the model over the paged cache: eagerly, or as a captured graph when every row decodes."""
+"""Running the model over the paged cache: eagerly, or as a captured graph when its rows are short."""
 
 import bisect
 from collections.abc import Callable, Sequence
@@ -13,8 +13,10 @@ from disagg_worker.model.transformer import Transformer
 Replay = Callable[[], Tensor]
 Capture = Callable[[Replay], Replay]
 
+_LONGEST_REPLAYED_ROW = 16  # on average. Each token reads its row's KV again, which a prefill would not.
 
-class _Padding(NamedTuple):
+
+class _Row(NamedTuple):
     tokens: list[int]
     start: int
     blocks: list[int]
@@ -60,7 +62,7 @@ class Executor:
         # One more block than the ledger knows of, for padding rows to write to.
         self._cache = model.new_cache(blocks + 1, block_size)
         self.blocks = self._cache[:blocks]
-        self._padding = _Padding([0], 0, [blocks])
+        self._padding = _Row([0], 0, [blocks])
         self._block_size, self._max_tokens = block_size, max_tokens
         max_rows = min(max_rows, max_tokens)
         self._inputs = Inputs(
@@ -73,20 +75,24 @@ class Executor:
             self._graphs[size] = capture(self._decode_step(size))
 
     @torch.inference_mode()
-    def run(self, rows: Sequence[Row], wanted: list[int]) -> Tensor:
-        """Writes the rows' KV, and returns the logits after each row whose index is in `wanted`."""
-        if self._graphs and len(rows[-1].tokens) == 1:
-            size = self._buckets[bisect.bisect_left(self._buckets, len(rows))]
-            batch = self._inputs.build([*rows, *[self._padding] * (size - len(rows))])
-            hidden = self._graphs[size]()
-        else:
-            batch = self._inputs.build(rows)
-            hidden = self.model.forward(batch, self._cache)
-        if not wanted:
-            return hidden.new_empty(0, self.model.shape.vocab_size)
-        if len(wanted) == len(rows) <= batch.decodes:
-            return self.model.head(hidden[: len(rows)])
-        return self.model.head(hidden[torch.from_numpy(batch.counts.cumsum()[wanted] - 1)])
+    def run(self, rows: Sequence[Row]) -> Tensor:
+        """Writes the rows' KV, and returns the hidden state of each token, valid until the next run."""
+        count = sum(len(row.tokens) for row in rows)
+        if not self._graphs or count > self._buckets[-1] or count > _LONGEST_REPLAYED_ROW * len(rows):
+            return self.model.forward(self._inputs.build(rows), self._cache)
+        if count > len(rows):
+            # Each layer writes all its KV before it attends, so a row of drafts is as many decodes.
+            rows = [
+                _Row([token], row.start + i, row.blocks) for row in rows for i, token in enumerate(row.tokens)
+            ]
+        size = self._buckets[bisect.bisect_left(self._buckets, count)]
+        self._inputs.build([*rows, *[self._padding] * (size - count)])
+        return self._graphs[size]()[:count]
+
+    @torch.inference_mode()
+    def logits(self, hidden: Tensor, places: Sequence[int]) -> Tensor:
+        """After the tokens at these places, which rise."""
+        return self.model.head(hidden if len(places) == len(hidden) else hidden[torch.tensor(places)])
 
     def wait(self) -> None:
         """Until this returns, the last run's KV may not be in memory yet."""
@@ -100,10 +106,10 @@ class Executor:
 
     def warm_up(self, tokens: int) -> None:
         """Runs a decode and a step of this many prompt tokens, so that no request waits for a compile."""
-        self.run([self._padding], [0])
+        self.logits(self.run([self._padding]), [0])
         self.wait()
         length = min(tokens, self._max_tokens, self.model.max_length)
-        self.run([_Padding([0] * length, 0, self._padding.blocks * -(-length // self._block_size))], [0])
+        self.run([_Row([0] * length, 0, self._padding.blocks * -(-length // self._block_size))])
         self.wait()
 
     def _decode_step(self, size: int) -> Replay:

@@ -8,6 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from disagg_worker.model.steering import Steering
+
 GREEDY_BELOW = 1e-5
 
 
@@ -18,24 +20,27 @@ class Options(Protocol):
     min_p: float
     seed: int
     choice: int
-    logit_bias: dict[int, float]
     logprobs: int | None
 
 
 class Sampled(NamedTuple):
     tokens: list[int]
     """-1 where the logits were not finite."""
-    logprobs: list[float] | None
-    top: list[list[tuple[int, float]]] | None
+    logprobs: list[float]
+    """Empty if no row asks for them."""
+    top: list[list[tuple[int, float]]]
 
 
 @torch.inference_mode()
-def sample(logits: Tensor, options: Sequence[Options], positions: Sequence[int]) -> Sampled:
-    """Log-probabilities are the model's own, before any bias, temperature or filter."""
+def sample(
+    logits: Tensor, options: Sequence[Options], positions: Sequence[int], steering: Steering | None = None
+) -> Sampled:
+    """Log-probabilities are the model's own, before any steering, temperature or filter."""
     scores = logits.float()
     counts = [option.logprobs for option in options if option.logprobs is not None]
     logprobs = scores.log_softmax(-1) if counts else None
-    scores = _biased(scores, options)
+    if steering:
+        scores = steering.apply(scores)
     peak, tokens = scores.max(-1)
     if rows := [row for row, option in enumerate(options) if option.temperature >= GREEDY_BELOW]:
         drawn = [options[row] for row in rows]
@@ -48,21 +53,24 @@ def sample(logits: Tensor, options: Sequence[Options], positions: Sequence[int])
         tokens[index] = shifted.sub_(_exponential(keys, scores).log_()).argmax(-1)
     chosen = torch.where(peak.isfinite(), tokens, -1).tolist()
     if logprobs is None:
-        return Sampled(chosen, None, None)
-    logprobs.clamp_(min=-9999)  # JSON has no infinity
-    values, ids = logprobs.topk(min(max(counts), logprobs.shape[1]))
+        return Sampled(chosen, [], [])
+    return Sampled(chosen, *_reported(logprobs, tokens, max(counts)))
+
+
+@torch.inference_mode()
+def score(logits: Tensor, tokens: list[int], alternatives: int) -> Sampled:
+    """As if these tokens had been drawn."""
+    given = torch.tensor(tokens, device=logits.device)
+    return Sampled(tokens, *_reported(logits.float().log_softmax(-1), given, alternatives))
+
+
+def _reported(
+    logprobs: Tensor, tokens: Tensor, count: int
+) -> tuple[list[float], list[list[tuple[int, float]]]]:
+    logprobs.nan_to_num_(-9999).clamp_(min=-9999)  # JSON has only numbers
+    values, ids = logprobs.topk(min(count, logprobs.shape[1]))
     top = [list(zip(*row, strict=True)) for row in zip(ids.tolist(), values.tolist(), strict=True)]
-    return Sampled(chosen, logprobs.gather(1, tokens[:, None])[:, 0].tolist(), top)
-
-
-def _biased(scores: Tensor, options: Sequence[Options]) -> Tensor:
-    entries = [(row, *entry) for row, option in enumerate(options) for entry in option.logit_bias.items()]
-    if not entries:
-        return scores
-    rows, tokens, biases = (
-        torch.tensor(column, device=scores.device) for column in zip(*entries, strict=True)
-    )
-    return scores.index_put((rows, tokens), biases.float(), accumulate=True)
+    return logprobs.gather(1, tokens[:, None])[:, 0].tolist(), top
 
 
 def _filtered(scores: Tensor, options: Sequence[Options]) -> Tensor:

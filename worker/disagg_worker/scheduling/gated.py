@@ -26,12 +26,13 @@ class GatedScheduler(Scheduler):
         self._batch: set[str] = set()
         self._last_step = 0.0
         self._step_seconds: list[float] = []
+        self._step_tokens = 0
 
     def add(self, sequence: Sequence, now: float) -> None:
         assert isinstance(sequence, Generation)
         gate = self.gate
         if self._skip_context:
-            sequence.source, sequence.stop_tokens = None, frozenset()
+            sequence.source, sequence.stop_tokens, sequence.unscored = None, frozenset(), 0
         if not gate.closed:
             super().add(sequence, now)
         elif gate.status.state == "Failed" and gate.status.failure:
@@ -73,11 +74,13 @@ class GatedScheduler(Scheduler):
         return plan
 
     def finish(self, plan: StepPlan, result: StepResult, now: float) -> None:
-        if self._batch:
-            if len(plan.rows[-1].tokens) == 1 and {row.id for row in plan.rows} == self._batch:
-                self._step_seconds.append(now - self._last_step)
-            self._last_step = now
+        earlier = self.accepted_draft_tokens
         super().finish(plan, result, now)
+        if self._batch:
+            if {row.id for row in plan.rows if row.draws == len(row.tokens)} == self._batch:
+                self._step_seconds.append(now - self._last_step)
+                self._step_tokens += len(self._batch) + self.accepted_draft_tokens - earlier
+            self._last_step = now
 
     def _begin(self, sequence: Sequence, now: float) -> None:
         self._progress()
@@ -126,6 +129,6 @@ class GatedScheduler(Scheduler):
             batch_size=size,
             fill_seconds=round(self.gate.fill_seconds, 3),
             steps=len(seconds),
-            decode_tokens_per_second=round(size * len(seconds) / sum(seconds), 1) if seconds else 0,
+            decode_tokens_per_second=round(self._step_tokens / sum(seconds), 1) if seconds else 0,
             step_milliseconds=StepTimes(p50=p50, p90=p90, p99=p99, max=longest),
         )

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 from disagg_core.deadline import ProgressDeadline
 from disagg_core.errors import Code
-from disagg_core.wire import Failure, Offer, Prefilled, Release, Subscribe, Token
+from disagg_core.wire import Failure, Offer, Prefilled, Release, Scores, Subscribe, Token
+from disagg_worker.scheduling.drafter import Drafter
 from disagg_worker.scheduling.ledger import Ledger
 from disagg_worker.scheduling.reads import Read, Reads
 from disagg_worker.scheduling.sequence import Generation, Prefill, Sequence
 from disagg_worker.scheduling.step import Row, StepPlan, StepResult
 
-Event = Prefilled | Token | Failure | Subscribe | Release | Offer
+Event = Scores | Prefilled | Token | Failure | Subscribe | Release | Offer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +24,7 @@ class Limits:
     max_batch_size: int
     max_batch_tokens: int
     prefix_caching: bool = True
+    draft_tokens: int = 0
     blocks_per_read: int = 64
     peer_timeout: float = 5
     stall_timeout: float = 30
@@ -44,7 +46,7 @@ class Scheduler:
         self.sequences: dict[str, Sequence] = {}
         self.waiting: OrderedDict[str, Sequence] = OrderedDict()
         self.running: dict[str, Sequence] = {}  # oldest first
-        self.preemptions = 0
+        self.preemptions = self.draft_tokens = self.accepted_draft_tokens = 0
         # For the engine to take and act on:
         self.events: list[tuple[str, Event]] = []
         self.abandoned_reads: list[int] = []
@@ -88,28 +90,29 @@ class Scheduler:
                 break
             tokens = sequence.tokens[sequence.computed : sequence.computed + budget]
             budget -= len(tokens)
-            sampling = None
-            if isinstance(sequence, Generation) and sequence.computed + len(tokens) == len(sequence.tokens):
-                sampling = sequence.sampling
-            rows.append(Row(sequence.id, tokens, sequence.computed, sequence.blocks, sampling))
+            generation = sequence if isinstance(sequence, Generation) else None
+            draws = int(bool(generation) and sequence.computed + len(tokens) == len(sequence.tokens))
+            rows.append(Row(sequence.id, tokens, sequence.computed, sequence.blocks, generation, draws))
+        if self.limits.draft_tokens:
+            self._draft(rows, budget)
         rows.sort(key=lambda row: len(row.tokens) > 1)
         return StepPlan(rows) if rows else None
 
     def finish(self, plan: StepPlan, result: StepResult, now: float) -> None:
-        sampled = 0
+        first = 0
         for row in plan.rows:
             sequence = self.running[row.id]
-            sequence.computed += len(row.tokens)
+            sequence.computed = min(len(sequence.tokens), row.start + len(row.tokens))
             self._publish(sequence)
             if isinstance(sequence, Prefill):
                 self._offer(sequence, now)
-            elif isinstance(sequence, Generation) and row.sampling:
-                token = Token(result.tokens[sampled])
-                if row.sampling.logprobs is not None and result.logprobs and result.top:
-                    token.logprob = result.logprobs[sampled]
-                    token.top = result.top[sampled][: row.sampling.logprobs]
-                self._append(sequence, token, now)
-                sampled += 1
+            elif generation := row.generation:
+                if scores := result.scores.get(row.id):
+                    generation.unscored -= len(scores)
+                    self.events.append((row.id, Scores(scores)))
+                if row.draws:
+                    self._take(generation, row.drafts, result.tokens[first : first + row.draws], now)
+                    first += row.draws
 
     # Receiving KV
 
@@ -193,8 +196,9 @@ class Scheduler:
         size = self.limits.block_size
         while self.waiting and len(self.sequences) - len(self.waiting) < self.limits.max_batch_size:
             sequence = next(iter(self.waiting.values()))
-            # A generation always computes its last token, for the logits.
-            reusable = len(sequence.tokens) - isinstance(sequence, Generation)
+            reusable = len(sequence.tokens)
+            if isinstance(sequence, Generation):  # logits come only from tokens that are computed
+                reusable -= 1 + sequence.unscored
             prefix = self.ledger.find(sequence.block_hashes(size)[: reusable // size])
             blocks = self.ledger.reserve(self._blocks_for(len(sequence.tokens)), prefix)
             if blocks is None:
@@ -219,6 +223,20 @@ class Scheduler:
         if isinstance(sequence, Prefill):
             self._offer(sequence, now)
 
+    def _draft(self, rows: list[Row], budget: int) -> None:
+        """Drafts get the tokens and blocks that nothing else wants, and never cause a preemption."""
+        for index, row in enumerate(rows):
+            if not (row.generation and row.draws == len(row.tokens)):
+                continue
+            sequence, known = row.generation, row.start + 1
+            sequence.drafter = sequence.drafter or Drafter(self.limits.draft_tokens)
+            drafts = sequence.drafter.propose(sequence.tokens, min(budget, sequence.max_length - known - 1))
+            if (lacking := self._blocks_for(known + len(drafts)) - len(sequence.blocks)) > 0:
+                sequence.blocks += self.ledger.reserve(lacking) or []
+            if drafts := drafts[: len(sequence.blocks) * self.limits.block_size - known]:
+                rows[index] = row._replace(tokens=row.tokens + drafts, draws=1 + len(drafts))
+                budget -= len(drafts)
+
     # The parts of a finished step
 
     def _publish(self, sequence: Sequence) -> None:
@@ -242,21 +260,40 @@ class Scheduler:
         if offer.blocks or done:
             self.events.append((sequence.id, offer))
 
-    def _append(self, sequence: Generation, token: Token, now: float) -> None:
+    def _take(self, sequence: Generation, drafts: list[int], drawn: list[Token], now: float) -> None:
+        """A draw counts if every draft before it was drawn too. The KV of the others is written over."""
+        accepted = 0
+        while self._append(sequence, drawn[accepted], now) and drafts[accepted:][:1] == [drawn[accepted].id]:
+            accepted += 1
+            sequence.computed += 1
+            self._publish(sequence)
+        if drafts and sequence.drafter:
+            sequence.drafter.learn(len(drafts), accepted)
+            self.draft_tokens += len(drafts)
+            self.accepted_draft_tokens += accepted
+
+    def _append(self, sequence: Generation, token: Token, now: float) -> bool:
+        """Says whether the sequence goes on."""
+        matcher = sequence.matcher
+        complete = matcher and token.id >= 0 and matcher.accept(token.id)
+        if matcher and matcher.error:
+            self.fail(sequence.id, Code.GRAMMAR_FAILED, f"the grammar failed: {matcher.error}")
+            return False
         if token.id < 0:
             problem = "the model's logits for this request are not finite. Try a wider spec.model.dtype."
             self.fail(sequence.id, Code.GEN_FAILED, problem)
-            return
+            return False
         if prefilled := self._prefilled(sequence, now):
             self.events.append((sequence.id, prefilled))
         sequence.tokens.append(token.id)
-        if token.id in sequence.stop_tokens:
+        if complete or token.id in sequence.stop_tokens:
             token.finish = "stop"
         elif len(sequence.tokens) == sequence.max_length:
             token.finish = "length"
         self.events.append((sequence.id, token))
         if token.finish:
             self.remove(sequence.id)
+        return not token.finish
 
     def _prefilled(self, sequence: Sequence, now: float) -> Prefilled | None:
         prefilled, sequence.prefilled = sequence.prefilled, None
@@ -268,7 +305,7 @@ class Scheduler:
         """The router checks these too. Here they keep a bad request from taking the batch with it."""
         limits, length, ids = self.limits, len(sequence.tokens), sequence.tokens
         if isinstance(sequence, Generation):
-            length, ids = sequence.max_length, [*ids, *sequence.sampling.logit_bias]
+            length, ids = sequence.max_length, [*ids, *sequence.sampling.logit_bias, *sequence.stop_tokens]
         if not ids or max(ids) >= limits.vocab_size:
             return Failure(Code.INVALID_REQUEST, f"{self.name} takes token ids below {limits.vocab_size}.")
         room = min(limits.max_length, limits.blocks * limits.block_size)

@@ -1,8 +1,24 @@
 """One attempt at one choice, as a worker sees it."""
 
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from disagg_core.wire import Peer, Prefilled, Sampling, digest
+from disagg_worker.scheduling.drafter import Drafter
+
+
+class Matcher(Protocol):
+    """Where a generation stands in its grammar. It goes when the generation does."""
+
+    @property
+    def error(self) -> str | None:
+        """Once set, it stays, and the masks mean nothing."""
+
+    def masks(self, drafts: list[int]) -> list[bytes]:
+        """What may come next, and after each draft for as long as they are allowed. It stays where it is."""
+
+    def accept(self, token: int) -> bool:
+        """Moves on by a token, and says whether that completes the text."""
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -41,6 +57,14 @@ class Generation(Sequence):
     max_length: int
     sampling: Sampling = field(default_factory=Sampling)
     stop_tokens: frozenset[int] = frozenset()
+    min_length: int = 0
+    """Until it has this many tokens, it draws no stop token."""
+    prompt_length: int = 0
+    """Where the output begins, in this attempt or an earlier one."""
+    unscored: int = 0
+    """How many tokens at the prompt's end have yet to have their logprobs reported."""
+    matcher: Matcher | None = None
+    drafter: Drafter | None = None
     source: Peer | None = None
     """The CTX that owes it KV. Cleared once nothing is owed."""
     offered: int = 0

@@ -1,9 +1,10 @@
 """What the scheduler asks of the model, and what it gets back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from disagg_core.wire import Sampling
+from disagg_core.wire import Token
+from disagg_worker.scheduling.sequence import Generation
 
 
 class Row(NamedTuple):
@@ -14,8 +15,13 @@ class Row(NamedTuple):
     start: int
     """The position of the first of `tokens`."""
     blocks: list[int]
-    sampling: Sampling | None
-    """Set when the row reaches the last known token of a generation."""
+    generation: Generation | None = None
+    draws: int = 0
+    """After how many of its last tokens one is drawn: after the last that is known, and after each draft."""
+
+    @property
+    def drafts(self) -> list[int]:
+        return self.tokens[1:] if self.draws > 1 else []
 
 
 @dataclass(slots=True)
@@ -26,9 +32,7 @@ class StepPlan:
 
 @dataclass(slots=True)
 class StepResult:
-    """An entry for each row that samples, in the plan's order."""
-
-    tokens: list[int]
-    """Negative where the logits were not finite."""
-    logprobs: list[float] | None = None
-    top: list[list[tuple[int, float]]] | None = None
+    tokens: list[Token]
+    """One for each draw, in the plan's order. The id is negative where the logits were not finite."""
+    scores: dict[str, list[Token]] = field(default_factory=dict)
+    """By sequence, its next unscored tokens."""

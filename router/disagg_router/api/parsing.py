@@ -1,0 +1,82 @@
+"""From a request's bytes to its body, or to a 400 that names the cause."""
+
+import difflib
+from typing import Any, ClassVar, Self
+
+import pydantic_core
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from disagg_core.errors import Code, RequestError
+from disagg_router.api.parts import Json, allow_nulls
+
+MAX_BODY_BYTES = 8 * 2**20
+_GRAMMAR_FIELDS = ("response_format", "structured_outputs")
+
+
+def _describe(schema: Json, body: type["Parsed"]) -> None:
+    for name in body.ignored:
+        schema["properties"].setdefault(name, {"description": "Ignored."})
+    for name, values in body.neutral.items():
+        schema["properties"].setdefault(
+            name, {"description": "Only where it changes nothing.", "enum": values}
+        )
+    allow_nulls(schema)
+
+
+class Parsed(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, json_schema_extra=_describe
+    )
+    neutral: ClassVar[dict[str, list[Any]]] = {}
+    """Fields that would change the answer, so each is taken only with a value that leaves it as it is."""
+    ignored: ClassVar[tuple[str, ...]] = ()
+
+    model: str | None = None
+
+    @classmethod
+    def parse(cls, raw: bytes) -> Self:
+        given = {
+            name: value for name, value in _json_object(raw).items() if not cls._means_nothing(name, value)
+        }
+        if (unknown := next((name for name in given if name not in cls.model_fields), None)) is not None:
+            raise RequestError(Code.INVALID_REQUEST, cls._unsupported(unknown[:100]), unknown[:100])
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            first = error.errors(include_input=False)[0]
+            path = ".".join(str(part)[:100] for part in first["loc"])
+            problem = first["msg"].removeprefix("Value error, ")
+            param = str(first["loc"][0]) if path else None
+            code = Code.INVALID_GRAMMAR if param in _GRAMMAR_FIELDS else Code.INVALID_REQUEST
+            raise RequestError(code, f"{path}: {problem}" if path else problem, param) from None
+
+    @classmethod
+    def _means_nothing(cls, name: str, value: Any) -> bool:
+        if name in cls.model_fields:
+            return value is None
+        return value is None or name in cls.ignored or value in cls.neutral.get(name, ())
+
+    @classmethod
+    def _unsupported(cls, name: str) -> str:
+        if name in cls.neutral:
+            return (
+                f"{name} is not supported, except as {pydantic_core.to_json(cls.neutral[name][0]).decode()}."
+            )
+        if name.startswith("guided_"):
+            return f"{name} is not supported. Use structured_outputs."
+        nearest = difflib.get_close_matches(name, cls.model_fields, n=1, cutoff=0.8)
+        return f"{name} is not supported." + (f" Did you mean {nearest[0]}?" if nearest else "")
+
+
+def _json_object(raw: bytes) -> Json:
+    try:
+        given = pydantic_core.from_json(raw.decode("utf-8-sig"), allow_inf_nan=False)
+    except ValueError as error:
+        if "recursion limit" not in str(error):
+            raise RequestError(Code.INVALID_REQUEST, f"The body is not JSON in UTF-8: {error}.") from None
+        param = next((name for name in _GRAMMAR_FIELDS if f'"{name}"'.encode() in raw), None)
+        code = Code.INVALID_GRAMMAR if param else Code.INVALID_REQUEST
+        raise RequestError(code, f"{param or 'The body'} is more than 200 levels deep.", param) from None
+    if not isinstance(given, dict):
+        raise RequestError(Code.INVALID_REQUEST, "The body must be a JSON object.")
+    return given

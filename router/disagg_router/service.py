@@ -1,0 +1,73 @@
+"""What all requests share, and how one's body is read and worked on without holding up the others."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from starlette.requests import Request
+
+from disagg_core.errors import Code, RequestError
+from disagg_router.api.bodies import Body
+from disagg_router.api.parsing import MAX_BODY_BYTES, Parsed
+from disagg_router.grammar.compiler import Compiler
+from disagg_router.metrics import Metrics
+from disagg_router.text.vocabulary import Vocabulary
+from disagg_router.workers.dispatcher import Dispatcher
+from disagg_router.workers.placement import Room
+
+if TYPE_CHECKING:
+    from disagg_router.exchange import Exchange
+
+B = TypeVar("B", bound=Parsed)
+T = TypeVar("T")
+
+CLIENT_SILENCE_SECONDS = 60
+_INLINE_BYTES = 4096  # tokenizing more would hold up other streams
+
+
+@dataclass
+class Service:
+    dispatcher: Dispatcher
+    metrics: Metrics = field(default_factory=Metrics)
+    compiler: Compiler = field(default_factory=Compiler)
+    exchanges: set["Exchange"] = field(default_factory=set)
+    # Apart from the default executor, which DNS must not have to queue for.
+    threads: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(2, "tokenize"))
+
+    async def work_on(self, raw: bytes, kind: type[B], work: Callable[[B, Vocabulary, Room], T]) -> T:
+        async def call(function: Callable[..., Any], *arguments: Any) -> Any:
+            if len(raw) <= _INLINE_BYTES:
+                return function(*arguments)
+            return await asyncio.get_running_loop().run_in_executor(self.threads, function, *arguments)
+
+        dispatcher, body = self.dispatcher, await call(kind.parse, raw)
+        if body.model not in (None, served := dispatcher.settings.served_name):
+            problem = f"The model {body.model!r:.200} is not served here. {served!r} is."
+            raise RequestError(Code.MODEL_NOT_FOUND, problem, "model")
+        room = dispatcher.room()
+        if isinstance(body, Body):
+            dispatcher.check_space(body.n)  # before the work of tokenizing
+        result: T = await call(work, body, dispatcher.pool.vocabularies[room.model.identity.tokenizer], room)
+        return result
+
+
+async def read_body(request: Request) -> bytes:
+    too_large = RequestError(
+        Code.REQUEST_TOO_LARGE, f"The body is larger than {MAX_BODY_BYTES // 2**20} MiB."
+    )
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    try:
+        async with asyncio.timeout(CLIENT_SILENCE_SECONDS) as deadline:
+            async for chunk in request.stream():
+                deadline.reschedule(asyncio.get_running_loop().time() + CLIENT_SILENCE_SECONDS)
+                body += chunk
+                if len(body) > MAX_BODY_BYTES:
+                    raise too_large
+    except TimeoutError:
+        problem = f"The client sent no more of the body for {CLIENT_SILENCE_SECONDS} s."
+        raise RequestError(Code.CLIENT_TOO_SLOW, problem) from None
+    return bytes(body)

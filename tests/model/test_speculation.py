@@ -1,0 +1,49 @@
+"""Drafts change how many steps an answer takes, and nothing else."""
+
+import pytest
+
+from disagg_core.wire import Sampling
+from disagg_worker.scheduling.drafter import Drafter
+from tests.support.engine import Stepper, load
+from tests.support.models import prompt_of
+
+FEW = dict.fromkeys((7, 8, 9), 30.0)  # so that n-grams recur, and drafts are both right and wrong
+PROMPTS = [prompt_of(length) for length in (1, 15, 16, 40)]
+
+
+@pytest.mark.parametrize(
+    "setup", [{}, {"blocks": 12}, {"capture": lambda step: step}], ids=["eager", "preempted", "replayed"]
+)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"temperature": 1.5, "seed": 3, "top_p": 0.9},
+        {"frequency_penalty": 0.1, "repetition_penalty": 1.1},
+    ],
+    ids=["greedy", "sampled", "penalised"],
+)
+def test_the_output_is_the_same_with_drafts_and_from_the_blocks_that_they_left(tiny, options, setup):
+    model, sampling = load(tiny), Sampling(logit_bias=FEW, **options)
+    expected, drafting = (
+        Stepper(model).generate(PROMPTS, 100, sampling=sampling),
+        Stepper(model, drafts=5, **setup),
+    )
+    assert drafting.generate(PROMPTS, 100, sampling=sampling) == expected
+    assert 0 < drafting.scheduler.accepted_draft_tokens < drafting.scheduler.draft_tokens
+    longer = [prompt + output for prompt, output in zip(PROMPTS, expected, strict=True)]
+    assert drafting.generate(longer, 8) == Stepper(model).generate(longer, 8)
+    assert drafting.scheduler.ledger.available == drafting.scheduler.limits.blocks
+
+
+def test_drafts_grow_while_they_are_right_and_stop_while_they_are_wrong():
+    drafter, tokens, lengths = Drafter(8), [*range(100), 0, 1, 2], []
+    for _ in range(4):
+        drafts = drafter.propose(tokens, 99)
+        assert drafts == list(range(tokens[-1] + 1, 100))[: len(drafts)]
+        drafter.learn(len(drafts), len(drafts))
+        tokens, lengths = tokens + drafts, [*lengths, len(drafts)]
+    assert lengths == [2, 4, 8, 8]
+    tokens += [50, 51, 52]
+    drafter.learn(len(drafter.propose(tokens, 99)), 0)
+    assert drafter.propose([*tokens, 70, 71, 72], 99) == []

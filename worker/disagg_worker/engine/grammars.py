@@ -1,0 +1,101 @@
+"""Matchers, on llguidance. They are made off the engine loop, and a generation waits outside until then."""
+
+import functools
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from disagg_core.wire import Generate
+
+_LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error quotes the output
+_KEPT_GRAMMARS = 16
+_LONGEST_ERROR = 500
+
+
+class GrammarError(Exception):
+    pass
+
+
+class GuidedMatcher:
+    def __init__(self, matcher: LLMatcher) -> None:
+        self._matcher = matcher
+
+    @property
+    def error(self) -> str | None:
+        return self._matcher.get_error()[:_LONGEST_ERROR] or None
+
+    def masks(self, drafts: list[int]) -> list[bytes]:
+        matcher, consumed = self._matcher, 0
+        masks = [matcher.compute_bitmask()]
+        for token in drafts:
+            if not masks[-1][token // 8] >> token % 8 & 1 or not matcher.consume_token(token):
+                break
+            consumed += 1
+            if matcher.is_stopped():
+                break
+            masks.append(matcher.compute_bitmask())
+        if consumed:
+            matcher.rollback(consumed)
+        return masks
+
+    def accept(self, token: int) -> bool:
+        return self._matcher.consume_token(token) and self._matcher.is_stopped()
+
+
+class Grammars:
+    def __init__(
+        self, folder: Path, vocab_size: int, eos_tokens: list[int], wake: Callable[[], None]
+    ) -> None:
+        self._wake = wake
+        self._threads = ThreadPoolExecutor(2, "grammars")
+        self._tokenizer = functools.cache(lambda: _load_tokenizer(folder, vocab_size, eos_tokens))
+        self._compiled = functools.lru_cache(_KEPT_GRAMMARS)(self._compile)
+        self._pending: dict[str, tuple[Generate, Future[GuidedMatcher]]] = {}
+
+    def __len__(self) -> int:
+        return len(self._pending)
+
+    def warm_up(self) -> None:
+        self._threads.submit(self._tokenizer).exception()  # only requests with a grammar are to fail for it
+
+    def start(self, request: Generate) -> None:
+        making = self._threads.submit(self._make, request)
+        making.add_done_callback(lambda _: self._wake())
+        self._pending[request.attempt] = request, making
+
+    def abandon(self, attempt: str) -> bool:
+        if entry := self._pending.pop(attempt, None):
+            entry[1].cancel()
+        return entry is not None
+
+    def poll(self) -> Iterator[tuple[Generate, GuidedMatcher | str]]:
+        """Each request with its matcher, or with why there is none."""
+        for attempt in [attempt for attempt, (_, making) in self._pending.items() if making.done()]:
+            request, making = self._pending.pop(attempt)
+            error = making.exception()
+            yield request, str(error)[:_LONGEST_ERROR] if error else making.result()
+
+    def _make(self, request: Generate) -> GuidedMatcher:
+        matcher = self._compiled(request.grammar).deep_copy()
+        if request.resumed:
+            matcher.consume_tokens(request.tokens[-request.resumed :])
+        return GuidedMatcher(_checked(matcher))
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        matcher = LLMatcher(self._tokenizer(), grammar, log_level=0, limits=_LIMITS)
+        matcher.compute_bitmask()  # the first is the slowest, and copies share its work
+        return _checked(matcher)
+
+
+def _load_tokenizer(folder: Path, vocab_size: int, eos_tokens: list[int]) -> LLTokenizer:
+    if not (path := folder / "tokenizer.json").exists():
+        raise GrammarError("the model has no tokenizer.json.")
+    return LLTokenizer(path.read_text("utf-8-sig"), n_vocab=vocab_size, eos_token=eos_tokens or None)
+
+
+def _checked(matcher: LLMatcher) -> LLMatcher:
+    if matcher.is_error():
+        raise GrammarError(matcher.get_error())
+    return matcher

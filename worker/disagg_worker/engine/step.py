@@ -1,0 +1,97 @@
+"""One step: from the scheduler's plan, through the model, to tokens."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from torch import Tensor
+
+from disagg_core.wire import Sampling, Token
+from disagg_worker.model.executor import Executor
+from disagg_worker.model.sampler import Sampled, sample, score
+from disagg_worker.model.steering import LAST_RESORT, Penalties, Steering
+from disagg_worker.scheduling.sequence import Generation, Matcher
+from disagg_worker.scheduling.step import Row, StepPlan, StepResult
+
+_SCORED_AT_ONCE = 128  # logits are a vocabulary wide, so a prompt's are never held whole
+
+
+class Steps:
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
+        self._masking = ThreadPoolExecutor(1, "masks")
+
+    def run(self, plan: StepPlan) -> StepResult:
+        draws = _Draws(plan.rows)
+        masks = self._masking.submit(draws.compute_masks) if draws.matchers else None
+        hidden = self._executor.run(plan.rows)
+        result = StepResult([], {row.id: self._score(row, hidden[first:]) for row, first in draws.to_score})
+        if draws.places:
+            logits = self._executor.logits(hidden, draws.places)
+            if masks:
+                masks.result()
+            result.tokens = _tokens(
+                sample(logits, draws.options, draws.positions, draws.steering), draws.options
+            )
+        self._executor.wait()  # blocks are offered and cached next
+        return result
+
+    def _score(self, row: Row, hidden: Tensor) -> list[Token]:
+        sequence, scored = row.generation, []
+        assert sequence
+        end = min(row.start + len(row.tokens) + 1, len(sequence.tokens))
+        for first in range(len(sequence.tokens) - sequence.unscored, end, _SCORED_AT_ONCE):
+            tokens = sequence.tokens[first : min(end, first + _SCORED_AT_ONCE)]
+            logits = self._executor.logits(hidden[first - 1 - row.start :][: len(tokens)], range(len(tokens)))
+            options = [sequence.sampling] * len(tokens)
+            scored += _tokens(score(logits, tokens, sequence.sampling.logprobs or 0), options)
+        return scored
+
+
+class _Draws:
+    """What the sampler needs for each token that a plan draws."""
+
+    def __init__(self, rows: list[Row]) -> None:
+        self.places: list[int] = []
+        self.options: list[Sampling] = []
+        self.positions: list[int] = []
+        self.steering = Steering()
+        self.matchers: list[tuple[int, Matcher, list[int]]] = []
+        self.to_score: list[tuple[Row, int]] = []
+        end = 0
+        for row in rows:
+            end += len(row.tokens)
+            if not (sequence := row.generation):
+                continue
+            if sequence.unscored:
+                self.to_score.append((row, end - len(row.tokens)))
+            if sequence.matcher and row.draws:
+                self.matchers.append((len(self.places), sequence.matcher, row.drafts))
+            for drafted in range(row.draws):
+                self._steer(sequence, row.drafts[:drafted])
+                self.places.append(end - row.draws + drafted)
+                self.options.append(sequence.sampling)
+                self.positions.append(len(sequence.tokens) + drafted)
+
+    def compute_masks(self) -> None:
+        """While the model runs. llguidance lets go of the interpreter meanwhile."""
+        for first, matcher, drafts in self.matchers:
+            self.steering.masks.update(enumerate(matcher.masks(drafts), first))
+
+    def _steer(self, sequence: Generation, drafts: list[int]) -> None:
+        draw, sampling = len(self.places), sequence.sampling
+        if sampling.logit_bias:
+            self.steering.biases += [(draw, *entry) for entry in sampling.logit_bias.items()]
+        if len(sequence.tokens) + len(drafts) < sequence.min_length:
+            self.steering.biases += [(draw, token, LAST_RESORT) for token in sequence.stop_tokens]
+        amounts = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
+        if amounts != (1, 0, 0):
+            self.steering.penalties.append(
+                Penalties(draw, sequence.tokens + drafts, sequence.prompt_length, *amounts)
+            )
+
+
+def _tokens(sampled: Sampled, options: list[Sampling]) -> list[Token]:
+    tokens = [Token(token) for token in sampled.tokens]
+    for token, option, logprob, top in zip(tokens, options, sampled.logprobs, sampled.top, strict=False):
+        if option.logprobs is not None:
+            token.logprob, token.top = logprob, top[: option.logprobs]
+    return tokens
