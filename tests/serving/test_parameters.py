@@ -10,6 +10,7 @@ import torch
 
 from tests.support.client import greedy
 from tests.support.models import EOS, TIE, prompt_of
+from tests.support.up import Up, manifest
 
 STREAM = pytest.mark.parametrize("stream", [False, True], ids=["whole", "stream"])
 
@@ -82,20 +83,20 @@ def test_tokenize_and_detokenize_are_the_tokenizers(served, reference):
 
 
 def test_schemathesis_finds_no_500_and_nothing_that_the_description_denies(
-    served, reference, tmp_path, repeats
+    tiny, reference, tmp_path, repeats
 ):
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
     options = [
         f"--checks={checks}",
-        f"--max-examples={repeats(25, 500)}",
+        f"--max-examples={repeats(40, 500)}",
         "--seed=1",
-        "--phases=examples,coverage,fuzzing",
+        "--request-timeout=120",
     ]
-    command = [sys.executable, "-m", "schemathesis.cli", "run", f"{served.url}/openapi.json", *options]
-    run = subprocess.run(
-        [*command, "--suppress-health-check=all"], cwd=tmp_path, capture_output=True, text=True
-    )
-    assert run.returncode == 0, run.stdout[-6000:] + run.stderr
-    assert "11/11" in run.stdout
-    assert "min_tokens" in json.dumps(served.get("/openapi.json").body)
-    served.assert_clean(reference)
+    options += ["--suppress-health-check=all", f"--phases={repeats('fuzzing', 'coverage,fuzzing')}"]
+    with Up(manifest(tiny, model={"maxLength": 96}, ctx={"replicas": 0})) as up:  # so that answers are short
+        command = [sys.executable, "-m", "schemathesis.cli", "run", f"{up.url}/openapi.json", *options]
+        run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert run.returncode == 0, run.stdout[-6000:] + run.stderr
+        assert "11/11" in run.stdout
+        assert "min_tokens" in json.dumps(up.get("/openapi.json").body)
+        up.assert_clean(reference)

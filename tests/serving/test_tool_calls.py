@@ -13,7 +13,8 @@ from tests.support.up import Up, manifest
 TEMPLATE = """\
 {% if tools %}Call in <tool_call> tags: {{ tools | tojson }}{% endif %}\
 {% for m in messages %}<|start|>{{ m.role }}
-{{ m.content }}{% for c in m.tool_calls %}{{ c.function.name }}({{ c.function.arguments.city }}){% endfor %}<|end|>
+{{ m.content }}{% for c in m.tool_calls %}\
+{{ c.function.name }}({{ c.function.arguments.city }}){% endfor %}<|end|>
 {% endfor %}<|start|>assistant
 {% if enable_thinking is false %}<think></think>{% elif opened %}<think>{% endif %}\
 {% if escape %}{{ messages.__class__.__mro__ }}{% endif %}"""

@@ -5,13 +5,14 @@ interrupted, so they end this process and not the router or a GEN.
 """
 
 import contextlib
+import functools
 import json
 import os
 import resource
 import signal
 import sys
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, grammar_from
 from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
 from disagg_core import process
@@ -20,14 +21,32 @@ CPU_SECONDS = 1
 _MEMORY_BYTES = 2**30
 
 
+class _Bytes:
+    """A token for each byte, and then enough for every id that a grammar may name."""
+
+    eos_token_id, bos_token_id = 256, None
+
+    def __init__(self, size: int) -> None:
+        self.tokens = [bytes([byte]) for byte in range(256)] + [b"\xff<end>"] + [b""] * size
+
+    def __call__(self, text: bytes) -> list[int]:
+        return list(text)
+
+
+@functools.lru_cache(2)
+def _tokenizer(size: int) -> LLTokenizer:
+    return LLTokenizer(TokenizerWrapper(_Bytes(size)), slices=[])
+
+
 def compiled(syntax: str, text: str, vocab_size: int) -> str:
     if syntax == "gbnf":
         if is_lark_syntax(text):  # whose options can cut a rule short
             raise ValueError("this is Lark, and the grammar must be GBNF, with a rule `root ::= ...`.")
         syntax, text = "lark", gbnf_to_lark(text)
     grammar = grammar_from(syntax, text)  # type: ignore[arg-type]
-    tokenizer = LLTokenizer("byte", n_vocab=max(vocab_size, 512), slices=[])
-    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    matcher = LLMatcher(
+        _tokenizer(vocab_size), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False)
+    )
     if problems := [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings():
         raise ValueError(problems[0])
     matcher.compute_bitmask()

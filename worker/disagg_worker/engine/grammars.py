@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from disagg_core.wire import Generate
 
@@ -89,10 +89,26 @@ class Grammars:
         return _checked(matcher)
 
 
+class _PlainText:
+    """A tokenizer to which text that spells a special token is only text, as it is to a grammar."""
+
+    bos_token_id = None
+
+    def __init__(self, own: LLTokenizer) -> None:
+        self._own, self.eos_token_id = own, own.eos_token
+        self.special_token_ids = [token for token in range(own.vocab_size) if own.is_special_token(token)]
+        self.tokens = [own.decode_bytes([token]) for token in range(own.vocab_size)]
+
+    def __call__(self, text: str) -> list[int]:
+        tokens = self._own.tokenize_str(text)
+        return self._own.greedy_tokenize(text) if any(map(self._own.is_special_token, tokens)) else tokens
+
+
 def _load_tokenizer(folder: Path, vocab_size: int, eos_tokens: list[int]) -> LLTokenizer:
     if not (path := folder / "tokenizer.json").exists():
         raise GrammarError("the model has no tokenizer.json.")
-    return LLTokenizer(path.read_text("utf-8-sig"), n_vocab=vocab_size, eos_token=eos_tokens or None)
+    own = LLTokenizer(path.read_text("utf-8-sig"), vocab_size, eos_tokens or None, slices=[])
+    return LLTokenizer(TokenizerWrapper(_PlainText(own)), eos_token=own.eos_tokens)
 
 
 def _checked(matcher: LLMatcher) -> LLMatcher:
