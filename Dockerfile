@@ -12,7 +12,7 @@ RUN /build/install-dependencies /build
 
 FROM base AS wheel
 ARG PIP_CERT PIP_FIND_LINKS
-COPY pyproject.toml README.md /source/
+COPY pyproject.toml README.md LICENSE /source/
 COPY core /source/core
 COPY worker /source/worker
 COPY router /source/router

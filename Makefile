@@ -2,12 +2,14 @@ PYTHON ?= python3
 CLUSTER ?= kind
 MANIFEST ?= examples/smol.yaml
 PORT ?= 8000
+TAG ?= 0.1.0
+IMAGE_DEVICE ?= cuda
 export CLUSTER
 
 BIN := .venv/bin
 DEVICE := $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
 
-.PHONY: run install test lint generate deploy e2e gpu-check bench
+.PHONY: run install test lint lint-config generate push deploy e2e gpu-check bench
 
 run: install
 	$(BIN)/disagg up -f $(MANIFEST) --port $(PORT)
@@ -31,7 +33,20 @@ lint: install
 	$(BIN)/lint-imports
 
 generate: install
-	$(BIN)/python -m disagg_operator.crd
+	$(BIN)/python -m disagg_operator.generate
+
+# Needs actionlint and promtool on the PATH.
+lint-config:
+	actionlint .github/workflows/*.yaml
+	promtool check rules charts/disagg/files/alerts.yaml
+	promtool test rules tests/alerts.yaml
+
+push:
+	@test -n "$(REGISTRY)" || { echo "error: say where to, as in make push REGISTRY=example.com/team" >&2; exit 2; }
+	docker build --target router --tag $(REGISTRY)/disagg:$(TAG) .
+	docker build --target worker --tag $(REGISTRY)/disagg-worker:$(TAG) --build-arg DEVICE=$(IMAGE_DEVICE) .
+	docker push $(REGISTRY)/disagg:$(TAG)
+	docker push $(REGISTRY)/disagg-worker:$(TAG)
 
 deploy:
 	scripts/deploy

@@ -20,6 +20,7 @@ from disagg_worker.model.config import Architecture
 from disagg_worker.model.executor import CudaGraphs, Executor
 from disagg_worker.model.transformer import Transformer
 from disagg_worker.model.weights import RandomWeights
+from disagg_worker.scheduling.step import Row
 from tests.support.engine import Stepper
 from tests.support.kernels import batch_of, scattered_rows
 
@@ -133,6 +134,11 @@ def random_model(shape: Architecture, length: int) -> Transformer:
     return Transformer(shape, RandomWeights(DTYPE, DEVICE), TritonBackend(PROCESSORS), length)
 
 
+def greedy_step(executor: Executor, rows: list[Row], wanted: list[int]) -> list[int]:
+    executor.run(rows)
+    return executor.logits(wanted).argmax(-1).tolist()
+
+
 def steps() -> None:
     shape, length, context = LLAMA_8B, 4096 // SCALE, 1024 // SCALE
     projections = 2 * (shape.heads + shape.kv_heads) * shape.head_size + 3 * shape.intermediate_size
@@ -149,12 +155,12 @@ def steps() -> None:
         )
         step = speed(
             read / 1e9,
-            lambda rows=rows, wanted=wanted: executor.logits(executor.run(rows), wanted).argmax(-1).tolist(),
+            lambda rows=rows, wanted=wanted: greedy_step(executor, rows, wanted),
         )
         compare(f"decode step, 8B, {size} x {context}", "GB/s", step, "a copy", copy_bandwidth())
     prompt = scattered_rows([(0, length)], BLOCK)
     work = 2 * length * (in_layers + shape.layers * length * shape.heads * shape.head_size) / 1e12
-    prefill = speed(work, lambda: executor.logits(executor.run(prompt), [length - 1]).argmax(-1).tolist(), 2)
+    prefill = speed(work, lambda: greedy_step(executor, prompt, [length - 1]), 2)
     compare(f"prefill, 8B, {length}", "TFLOP/s", prefill, "a square product", matmul_rate())
 
 

@@ -128,7 +128,7 @@ spec:
                   tokenSecretRef:
                     type: object
                     description: The hub token, for a gated or private model.
-                    required:
+                    required: &id002
                     - name
                     - key
                     properties:
@@ -198,6 +198,13 @@ spec:
                       router.
                     x-kubernetes-preserve-unknown-fields: true
                     nullable: true
+                  tensorParallel:
+                    type: integer
+                    description: How many ranks share the model in one pod. It is also the pod's nvidia.com/gpu.
+                    minimum: 1
+                    maximum: 64
+                    default: 1
+                    nullable: true
                   maxBatchSize:
                     type: integer
                     description: The most requests that a worker holds blocks for.
@@ -227,6 +234,32 @@ spec:
                         description: Keep finished blocks for later prompts that start the same way.
                         default: true
                         nullable: true
+                      connector:
+                        type: object
+                        description: Where to keep finished blocks beyond the pool.
+                        required: &id001
+                        - name
+                        properties:
+                          name:
+                            type: string
+                            description: memory, disk, or the entry point of a package in the image.
+                            minLength: 1
+                            maxLength: 1024
+                          options:
+                            type: object
+                            description: The connector's own. disk needs path, and both built-in ones take maxBytes.
+                            x-kubernetes-preserve-unknown-fields: true
+                            nullable: true
+                        nullable: true
+                    nullable: true
+                  rollout:
+                    type: string
+                    description: Surge starts a new pod before an old one goes. InPlace does the reverse, and needs
+                      no spare GPU.
+                    enum:
+                    - Surge
+                    - InPlace
+                    default: Surge
                     nullable: true
                 nullable: true
               gen:
@@ -251,6 +284,13 @@ spec:
                       router.
                     x-kubernetes-preserve-unknown-fields: true
                     nullable: true
+                  tensorParallel:
+                    type: integer
+                    description: How many ranks share the model in one pod. It is also the pod's nvidia.com/gpu.
+                    minimum: 1
+                    maximum: 64
+                    default: 1
+                    nullable: true
                   maxBatchSize:
                     type: integer
                     description: The most requests that a worker holds blocks for.
@@ -280,6 +320,31 @@ spec:
                         description: Keep finished blocks for later prompts that start the same way.
                         default: true
                         nullable: true
+                      connector:
+                        type: object
+                        description: Where to keep finished blocks beyond the pool.
+                        required: *id001
+                        properties:
+                          name:
+                            type: string
+                            description: memory, disk, or the entry point of a package in the image.
+                            minLength: 1
+                            maxLength: 1024
+                          options:
+                            type: object
+                            description: The connector's own. disk needs path, and both built-in ones take maxBytes.
+                            x-kubernetes-preserve-unknown-fields: true
+                            nullable: true
+                        nullable: true
+                    nullable: true
+                  rollout:
+                    type: string
+                    description: Surge starts a new pod before an old one goes. InPlace does the reverse, and needs
+                      no spare GPU.
+                    enum:
+                    - Surge
+                    - InPlace
+                    default: Surge
                     nullable: true
                   speculativeTokens:
                     type: integer
@@ -312,12 +377,29 @@ spec:
                       router.
                     x-kubernetes-preserve-unknown-fields: true
                     nullable: true
+                  policy:
+                    type: string
+                    description: How a worker is chosen. PrefixAware prefers one that has the prompt's start cached.
+                    enum:
+                    - PrefixAware
+                    - LeastLoaded
+                    - RoundRobin
+                    default: PrefixAware
+                    nullable: true
                   maxRetries:
                     type: integer
                     description: How many further attempts a request gets in a row without a new token.
                     minimum: 0
                     maximum: 2147483647
                     default: 2
+                    nullable: true
+                  localPrefillMaxTokens:
+                    type: integer
+                    description: GEN prefills for itself when no more than this many tokens of the prompt are uncached
+                      there.
+                    minimum: 0
+                    maximum: 2147483647
+                    default: 0
                     nullable: true
                   localPrefillFallback:
                     type: boolean
@@ -337,6 +419,23 @@ spec:
                     minimum: 0
                     maximum: 10000000
                     default: 60
+                    nullable: true
+                  apiKeySecretRef:
+                    type: object
+                    description: 'The keys that clients must give as a bearer token, one on each line. Unset: none
+                      is needed.'
+                    required: *id002
+                    properties:
+                      name:
+                        type: string
+                        description: A Secret in the deployment's namespace.
+                        minLength: 1
+                        maxLength: 1024
+                      key:
+                        type: string
+                        description: The key within that Secret.
+                        minLength: 1
+                        maxLength: 1024
                     nullable: true
                 nullable: true
               fillGate:
@@ -582,6 +681,21 @@ spec:
                           for.'
                   summary:
                     type: string
+              kvBytesPerSecond:
+                type: integer
+                description: As GEN measures its reads. It is rewritten only when it has changed by a quarter.
+              advisories:
+                type: array
+                items:
+                  type: object
+                  required:
+                  - reason
+                  - message
+                  properties:
+                    reason:
+                      type: string
+                    message:
+                      type: string
               incidents:
                 type: array
                 items:

@@ -1,3 +1,6 @@
+# Put before both repositories, such as example.com/team.
+registry: ""
+
 # The operator's and the routers' image.
 image:
   repository: disagg
@@ -9,6 +12,9 @@ workerImage:
   repository: disagg-worker
   tag: "" # the chart's appVersion
 
+# For all pods, such as [{name: pull}]. Each namespace with a deployment needs its own copy of the Secret.
+imagePullSecrets: []
+
 # Where a deployment with no spec.device runs: cuda or cpu.
 device: cuda
 
@@ -19,6 +25,23 @@ crd:
   # false if crds/ is applied some other way. Uninstalling the chart keeps the CRD either way.
   install: true
 
+# The operator's pod.
+nodeSelector: {}
+tolerations: []
 resources:
   requests: {cpu: 50m, memory: 160Mi}
   limits: {memory: 512Mi}
+
+# Every deployment's pods, unless its podTemplate says otherwise.
+routers:
+  nodeSelector: {}
+  tolerations: []
+workers:
+  nodeSelector: {}
+  tolerations: []
+
+monitoring:
+  # PodMonitors, alert rules and a ConfigMap with the Grafana dashboard. It needs the Prometheus operator.
+  enabled: false
+  # Those by which your Prometheus selects monitors and rules, such as {release: kube-prometheus-stack}.
+  labels: {}

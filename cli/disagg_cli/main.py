@@ -14,8 +14,10 @@ import yaml
 from disagg_cli.bench.command import bench
 from disagg_cli.local.amend import amended
 from disagg_cli.terminal import DEFAULT_URL, console, fail, read_manifest, read_manifests
+from disagg_core.credentials import API_KEY
 from disagg_core.spec import Device, DisaggDeployment
-from disagg_operator.pod_template import Defaults
+from disagg_operator.defaults import Defaults
+from disagg_operator.refusals import refusal
 from disagg_operator.render import children
 
 app = typer.Typer(
@@ -25,6 +27,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+_CHART = Defaults()
 
 File = Annotated[str, typer.Option("--file", "-f", help="A manifest, or - for standard input.")]
 Target = Annotated[
@@ -47,6 +51,8 @@ def up(
     from disagg_cli.up import up
 
     manifest = _runnable(read_manifest(file))
+    if manifest.spec.router.api_key_secret_ref and not os.environ.get(API_KEY, "").strip():
+        fail(f"spec.router.apiKeySecretRef asks for a key, and there is no Secret here: set {API_KEY}")
     try:
         deployment = LocalDeployment(manifest, port)
     except OSError as error:
@@ -64,13 +70,17 @@ def validate(file: File) -> None:
 @app.command()
 def render(
     file: File,
-    image: Annotated[str, typer.Option(help="The router's image.")] = Defaults.image,
-    worker_image: Annotated[str, typer.Option(help="Unless spec.image is set.")] = Defaults.worker_image,
-    device: Annotated[Device, typer.Option(help="Unless spec.device is set.")] = Defaults.device,
+    image: Annotated[str, typer.Option(help="The router's image.")] = _CHART.image,
+    worker_image: Annotated[str, typer.Option(help="Unless spec.image is set.")] = _CHART.worker_image,
+    device: Annotated[Device, typer.Option(help="Unless spec.device is set.")] = _CHART.device,
 ) -> None:
     """Print the Kubernetes objects that the operator makes of a manifest. Needs no cluster."""
     defaults = Defaults(image=image, worker_image=worker_image, device=device)
-    objects = [child for manifest in read_manifests(file) for child in children(manifest, defaults)]
+    objects = []
+    for manifest in read_manifests(file):
+        if problem := refusal(manifest.spec, manifest.metadata.namespace, defaults):
+            fail(problem)
+        objects += children(manifest, defaults)
     unshared = json.loads(json.dumps(objects, default=str))  # or YAML would use anchors
     typer.echo(yaml.safe_dump_all(unshared, sort_keys=False), nl=False)
 

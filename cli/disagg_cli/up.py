@@ -11,6 +11,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TaskProgre
 
 from disagg_cli.local.deployment import TURN_SECONDS, LocalDeployment
 from disagg_cli.terminal import EXIT_FAILED, describe_result, show_event
+from disagg_core.credentials import API_KEY
 
 _LAST_ANSWERS_SECONDS = 5
 
@@ -93,4 +94,5 @@ def _invitation(deployment: LocalDeployment) -> str:
     question = {"role": "user", "content": "What is the capital of France?"}
     body = json.dumps({"model": model.served_name or model.name, "messages": [question], "max_tokens": 64})
     url = f"{deployment.url}/v1/chat/completions"
-    return shlex.join(["curl", url, "-H", "Content-Type: application/json", "-d", body])
+    key = f' -H "Authorization: Bearer ${API_KEY}"' if deployment.spec.router.api_key_secret_ref else ""
+    return shlex.join(["curl", url, "-H", "Content-Type: application/json", "-d", body]) + key

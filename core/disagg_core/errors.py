@@ -9,6 +9,7 @@ class Code(StrEnum):
     INVALID_REQUEST = "invalid_request"
     INVALID_GRAMMAR = "invalid_grammar"
     CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
+    INVALID_API_KEY = "invalid_api_key"
     MODEL_NOT_FOUND = "model_not_found"
     REQUEST_NOT_FOUND = "request_not_found"
     CLIENT_TOO_SLOW = "client_too_slow"
@@ -38,6 +39,7 @@ _HTTP_STATUS = {
     Code.INVALID_REQUEST: 400,
     Code.INVALID_GRAMMAR: 400,
     Code.CONTEXT_LENGTH_EXCEEDED: 400,
+    Code.INVALID_API_KEY: 401,
     Code.MODEL_NOT_FOUND: 404,
     Code.REQUEST_NOT_FOUND: 404,
     Code.CLIENT_TOO_SLOW: 408,

@@ -1,14 +1,15 @@
-"""How our processes start one another, log, and never outlive their parent."""
+"""How our processes start one another, and never outlive their parent."""
 
 import contextlib
 import ctypes
-import logging
 import os
 import resource
 import signal
 import sys
 import threading
 import time
+
+from disagg_core import logs
 
 _PARENT = "DISAGG_PARENT_PID"
 _PR_SET_PDEATHSIG = 1
@@ -25,10 +26,7 @@ def child_environment(extra: dict[str, str]) -> dict[str, str]:
 
 def begin(name: str) -> None:
     """What each of our processes does first."""
-    label = name.replace("%", "%%")
-    logging.basicConfig(format=f"%(asctime)s {label} %(levelname)s %(message)s", level=logging.WARNING)
-    for package in ("disagg_operator", "disagg_router", "disagg_worker", "__main__"):
-        logging.getLogger(package).setLevel(os.environ.get("DISAGG_LOG_LEVEL", "INFO").upper())
+    logs.configure(name)
     with contextlib.suppress(ValueError, OSError):  # a request takes three sockets, and shells allow 1,024
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 2**16), hard))

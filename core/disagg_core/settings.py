@@ -9,12 +9,14 @@ from typing import Any, Self
 
 from pydantic import Field
 
-from disagg_core.spec import Device, FillGate, KVCache, Model, Role, Spec
+from disagg_core.spec import Device, FillGate, KVCache, Model, Policy, Role, Spec
 from disagg_core.worker_status import Record
 
 VARIABLE = "DISAGG_SETTINGS"
 ROUTER_PORT = 8000
 WORKER_PORT = 8100
+STATUS_PORT = 8101
+DNS_CACHE_SECONDS = 35  # kubeadm's 30, and time for a router to ask again and load a tokenizer
 
 
 class Settings(Record):
@@ -45,22 +47,31 @@ class WorkerSettings(Settings):
     kv_cache: KVCache
     fill_gate: FillGate | None = None
     speculative_tokens: int = 0
+    ranks: int = 1
+    status_port: int | None = None
+    """Serves status and metrics too, and takes no orders, so that a NetworkPolicy can leave it open."""
     transfers: bool = True
     """Whether KV can move at all. Without it, NIXL is never loaded."""
+    local_ranks: int = 1
+    """How many ranks, of all workers, share this machine's memory, cores and GPUs."""
     local_index: int = 0
-    local_workers: int = 1
-    """How many workers share this machine's memory, cores and GPUs."""
+    """This worker's first among them."""
     last_words: str | None = None
     """A file that outlives the process, for its fault."""
 
 
 class RouterSettings(Settings):
     served_name: str
+    only_model: str | None = None
+    """If clients ask for the model by its own name, no other may answer, even during a rollout."""
+    needs_api_key: bool = False
+    policy: Policy
     worker_urls: list[str] = Field(default_factory=list)
     worker_service: str | None = None
     """A DNS name with an address for each worker."""
     disaggregated: bool
     max_retries: int
+    local_prefill_max_tokens: int
     local_prefill_fallback: bool
     max_queued_requests: int
     queue_timeout: float
@@ -80,14 +91,19 @@ def worker_settings(spec: Spec, role: Role, **placement: Any) -> WorkerSettings:
         kv_cache=workers.kv_cache,
         fill_gate=spec.fill_gate if role == "gen" else None,
         speculative_tokens=spec.gen.speculative_tokens if role == "gen" else 0,
+        ranks=workers.tensor_parallel,
         **_deadlines(spec),
-        **{"device": spec.device} | placement,
+        **{"device": spec.device, "local_ranks": workers.tensor_parallel} | placement,
     )
 
 
 def router_settings(spec: Spec, **placement: Any) -> RouterSettings:
     return RouterSettings(
         served_name=spec.model.served_name or spec.model.name,
+        only_model=None if spec.model.served_name else spec.model.name,
+        needs_api_key=spec.router.api_key_secret_ref is not None,
+        policy=spec.router.policy,
+        local_prefill_max_tokens=spec.router.local_prefill_max_tokens,
         disaggregated=spec.initial_replicas("ctx") > 0,
         max_retries=spec.router.max_retries,
         local_prefill_fallback=spec.router.local_prefill_fallback,

@@ -28,6 +28,7 @@ Role = Literal["ctx", "gen"]
 Component = Literal["ctx", "gen", "router"]
 COMPONENTS: tuple[Component, ...] = ("ctx", "gen", "router")
 Device = Literal["cuda", "cpu"]
+Policy = Literal["PrefixAware", "LeastLoaded", "RoundRobin"]
 Text = Annotated[str, Field(min_length=1, max_length=1024)]
 Count = Annotated[int, Field(ge=0, le=2**31 - 1)]
 Size = Annotated[int, Field(ge=1, le=2**31 - 1)]
@@ -83,11 +84,20 @@ class Model(Section):
     """A PersistentVolumeClaim, mounted at /models, that holds the weights or a hub cache."""
 
 
+class Connector(Section):
+    name: Text
+    """memory, disk, or the entry point of a package in the image."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """The connector's own. disk needs path, and both built-in ones take maxBytes."""
+
+
 class KVCache(Section):
     max_tokens: Size | None = None
     """The pool's size, rounded down to whole blocks. Unset: by free memory."""
     prefix_caching: bool = True
     """Keep finished blocks for later prompts that start the same way."""
+    connector: Connector | None = None
+    """Where to keep finished blocks beyond the pool."""
 
 
 class Pods(Section):
@@ -100,12 +110,16 @@ class Pods(Section):
 
 
 class Workers(Pods):
+    tensor_parallel: Annotated[int, Field(ge=1, le=64)] = 1
+    """How many ranks share the model in one pod. It is also the pod's nvidia.com/gpu."""
     max_batch_size: Annotated[int, Field(ge=1, le=4096)] = 256
     """The most requests that a worker holds blocks for."""
     max_batch_tokens: Size | None = None
     """The most tokens in a step. Unset: 8192 on a GPU, 512 on a CPU."""
     kv_cache: KVCache = KVCache()
     """The pool of KV blocks."""
+    rollout: Literal["Surge", "InPlace"] = "Surge"
+    """Surge starts a new pod before an old one goes. InPlace does the reverse, and needs no spare GPU."""
 
 
 class Decoders(Workers):
@@ -114,14 +128,20 @@ class Decoders(Workers):
 
 
 class Router(Pods):
+    policy: Policy = "PrefixAware"
+    """How a worker is chosen. PrefixAware prefers one that has the prompt's start cached."""
     max_retries: Count = 2
     """How many further attempts a request gets in a row without a new token."""
+    local_prefill_max_tokens: Count = 0
+    """GEN prefills for itself when no more than this many tokens of the prompt are uncached there."""
     local_prefill_fallback: bool = True
     """Let GEN prefill for itself when no CTX matches it."""
     max_queued_requests: Count = 1024
     """How many choices may wait for a place on a GEN. More get a 429."""
     queue_timeout_seconds: Seconds = 60
     """How long a request waits for a place on a GEN, or for a dead GEN's replacement."""
+    api_key_secret_ref: SecretRef | None = None
+    """The keys that clients must give as a bearer token, one on each line. Unset: none is needed."""
 
 
 class FillGate(Section):

@@ -102,6 +102,8 @@ class Generate(Leg):
     grammar: str | None = None
     """In llguidance's own format."""
     score_prompt: bool = False
+    local_tokens: Annotated[int, Field(ge=0)] = 0
+    """With no more than this many uncached, GEN does without its source."""
 
 
 # Worker to router: a line each on a leg
@@ -175,14 +177,16 @@ class Release:
 
 @dataclass(slots=True)
 class Pool:
-    """How NIXL reaches a worker's blocks."""
+    """How NIXL reaches one rank's share of a worker's blocks."""
 
     agent: str
     """NIXL's own metadata, in base64."""
     memory: Literal["cpu", "cuda"]
     device_index: int
     address: int
-    blocks: int
+    first_head: int
+    heads: int
+    """How many KV heads it holds."""
 
 
 @dataclass(slots=True)
@@ -192,7 +196,7 @@ class Lease:
     incarnation: str
     fingerprint: str
     prompt_hash: str
-    pool: Pool
+    pools: list[Pool]
     type: Literal["lease"] = "lease"
 
 

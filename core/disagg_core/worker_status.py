@@ -83,6 +83,7 @@ class SamplingDefaults(Record):
 
 
 class LoadedModel(Record):
+    name: str
     identity: Identity
     device: str
     vocab_size: int
@@ -145,7 +146,47 @@ class GateStatus(Record):
     failure: GateFailure | None = None
 
 
-class WorkerStatus(Record):
+class ConnectorStatus(Record):
+    name: str
+    state: Literal["On", "Off"] = "On"
+    problem: str | None = None
+    """Why it was switched off."""
+    pending: int = 0
+    """Loads and saves."""
+    loaded_tokens: int = 0
+
+
+class Activity(Record):
+    """What an engine holds, and what it has done since it started."""
+
+    steps: int = 0
+    requests: int = 0
+    """In flight."""
+    waiting: int = 0
+    """For blocks."""
+    queued_prefill_tokens: int = 0
+    preemptions: int = 0
+    aborts: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    """Of those, found in this worker's pool."""
+    computed_tokens: int = 0
+    compute_seconds: float = 0
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
+    reads: int = 0
+    """In flight."""
+    kv_bytes_read: int = 0
+    kv_tokens_read: int = 0
+    kv_read_seconds: float = 0
+    """How long any read was in flight, on the average rank."""
+    blocks: Blocks = Blocks()
+    quarantine: list[Quarantine] = []
+    fill_gate: GateStatus | None = None
+    connector: ConnectorStatus | None = None
+
+
+class _Description(Record):
     name: str
     role: Role
     url: str
@@ -160,20 +201,13 @@ class WorkerStatus(Record):
     backend: str | None = None
     ranks: int = 1
     engine_pids: list[int] = []
+    """By rank."""
     max_batch_size: int
-    steps: int = 0
-    requests: int = 0
-    preemptions: int = 0
-    aborts: int = 0
-    draft_tokens: int = 0
-    accepted_draft_tokens: int = 0
-    reads: int = 0
-    """In flight."""
-    kv_bytes_read: int = 0
-    blocks: Blocks = Blocks()
-    quarantine: list[Quarantine] = []
-    fill_gate: GateStatus | None = None
     fault: Fault | None = None
+
+
+class WorkerStatus(Activity, _Description):
+    pass
 
 
 class RouterStatus(Record):

@@ -7,19 +7,28 @@ from typing import Any
 
 import aiohttp
 import kopf
+import prometheus_client
 
 from disagg_core import process
 from disagg_core.spec import GROUP, KIND, PLURAL, VERSION
 from disagg_operator import labels
 from disagg_operator.api import Api, ApiError, connect
-from disagg_operator.pod_template import Defaults
+from disagg_operator.defaults import Defaults
+from disagg_operator.metrics import Deployments
 from disagg_operator.reconciler import Reconciler
 
 log = logging.getLogger(__name__)
 
 RESYNC_SECONDS = 30
 _WATCH_SECONDS = 300
-_CHILDREN = [("apps", "v1", "deployments"), ("", "v1", "services"), ("", "v1", "pods")]
+_TURN_SECONDS = 0.2
+_CHILDREN = [
+    ("apps", "v1", "deployments"),
+    ("", "v1", "services"),
+    ("", "v1", "pods"),
+    ("networking.k8s.io", "v1", "networkpolicies"),
+    ("policy", "v1", "poddisruptionbudgets"),
+]
 
 
 class Operator:
@@ -27,28 +36,32 @@ class Operator:
         self._api, self._session, self._defaults = api, session, Defaults.from_environment()
         self._running: dict[tuple[str, str], tuple[Reconciler, asyncio.Task[None]]] = {}
 
-    def wake(self, namespace: str, name: str) -> None:
-        key = namespace, name
-        if key in self._running and not self._running[key][1].done():
-            self._running[key][0].wake()
-        else:
-            reconciler = Reconciler(self._api.within(namespace), self._session, self._defaults, name)
-            self._running[key] = reconciler, asyncio.create_task(reconciler.run())
+    def running(self) -> dict[tuple[str, str], Reconciler]:
+        return {key: reconciler for key, (reconciler, task) in list(self._running.items()) if not task.done()}
 
     async def resync(self) -> None:
-        """Makes up for a watch that has silently died."""
+        """Makes up for a watch that has silently died. Deployments take turns, to spread the load."""
         while True:
             await asyncio.sleep(RESYNC_SECONDS)
             try:
-                found = [resource["metadata"] for resource in await self._api.list(KIND)]
+                resources = await self._api.list(KIND)
             except (ApiError, aiohttp.ClientError, OSError) as error:
                 log.warning("Could not list the deployments: %r", error)
                 continue
             self._running = {key: entry for key, entry in self._running.items() if not entry[1].done()}
-            for key in {
-                (metadata["namespace"], metadata["name"]) for metadata in found
-            } | self._running.keys():
-                self.wake(*key)
+            for resource in resources:
+                metadata = resource["metadata"]
+                self._reconciler(metadata["namespace"], metadata["name"]).notice(resource, deleted=False)
+            for reconciler in self.running().values():
+                reconciler.wake()
+                await asyncio.sleep(_TURN_SECONDS)
+
+    def _reconciler(self, namespace: str, name: str) -> Reconciler:
+        key = namespace, name
+        if key not in self._running or self._running[key][1].done():
+            reconciler = Reconciler(self._api.within(namespace), self._session, self._defaults, name)
+            self._running[key] = reconciler, asyncio.create_task(reconciler.run())
+        return self._running[key][0]
 
     async def watch(self) -> None:
         settings, registry = kopf.OperatorSettings(), kopf.OperatorRegistry()
@@ -72,12 +85,12 @@ class Operator:
             liveness_endpoint=os.environ.get("DISAGG_LIVENESS_URL"),
         )
 
-    async def _on_deployment(self, namespace: Any, name: Any, **_: Any) -> None:
-        self.wake(namespace, name)
+    async def _on_deployment(self, namespace: Any, name: Any, event: Any, **_: Any) -> None:
+        self._reconciler(namespace, name).notice(event["object"], deleted=event["type"] == "DELETED")
 
-    async def _on_child(self, namespace: Any, meta: Any, **_: Any) -> None:
+    async def _on_child(self, namespace: Any, meta: Any, event: Any, **_: Any) -> None:
         if name := meta.get("labels", {}).get(labels.DEPLOYMENT):
-            self.wake(namespace, name)
+            await self._on_deployment(namespace, name, event)
 
 
 async def main() -> None:
@@ -85,6 +98,9 @@ async def main() -> None:
     connector = aiohttp.TCPConnector(limit=0)  # frozen workers must not use up the connections
     async with await connect() as kubernetes, aiohttp.ClientSession(connector=connector) as session:
         operator = Operator(Api(kubernetes, os.environ.get("DISAGG_NAMESPACE") or None), session)
+        if port := os.environ.get("DISAGG_METRICS_PORT"):
+            prometheus_client.REGISTRY.register(Deployments(operator.running))
+            prometheus_client.start_http_server(int(port))
         resyncing = asyncio.create_task(operator.resync())
         await operator.watch()
         resyncing.cancel()

@@ -12,12 +12,16 @@ from disagg_core.spec import GROUP, KIND, PLURAL, VERSION
 
 Json = dict[str, Any]
 
+MANAGER = "disagg-operator"
 _TIMEOUT_SECONDS = 20
 _COLLECTIONS = {
     KIND: (f"/apis/{GROUP}/{VERSION}", PLURAL),
     "Deployment": ("/apis/apps/v1", "deployments"),
     "Event": ("/api/v1", "events"),
+    "NetworkPolicy": ("/apis/networking.k8s.io/v1", "networkpolicies"),
     "Pod": ("/api/v1", "pods"),
+    "PodDisruptionBudget": ("/apis/policy/v1", "poddisruptionbudgets"),
+    "Secret": ("/api/v1", "secrets"),
     "Service": ("/api/v1", "services"),
 }
 
@@ -72,9 +76,9 @@ class Api:
             item | {"kind": kind} for item in (await self._call("GET", kind, "", None, **selectors))["items"]
         ]
 
-    async def apply(self, body: Json) -> Json:
+    async def apply(self, body: Json, manager: str = MANAGER) -> Json:
         kind, name = body["kind"], body["metadata"]["name"]
-        return await self._call("PATCH", kind, name, body, fieldManager="disagg-operator", force="true")
+        return await self._call("PATCH", kind, name, body, fieldManager=manager, force="true")
 
     async def create(self, body: Json) -> None:
         await self._call("POST", body["kind"], body=body)

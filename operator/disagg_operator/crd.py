@@ -1,9 +1,7 @@
-"""The CustomResourceDefinition, from the pydantic models. `make generate` writes its two copies."""
+"""The CustomResourceDefinition, from the pydantic models."""
 
-from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import BaseModel
 
 from disagg_core import spec
@@ -11,7 +9,6 @@ from disagg_core.supervision.status import Status
 
 Json = dict[str, Any]
 
-_HEADER = "# Generated from core/disagg_core/spec.py by `make generate`. Do not edit.\n"
 _KEPT = ("type", "description", "enum", "format", "minimum", "maximum", "minLength", "maxLength", "required")
 _SKIPS = "(has(self.fillGate) && has(self.fillGate.skipContext) && self.fillGate.skipContext)"
 _SPEC_RULES = {
@@ -74,15 +71,6 @@ def definition() -> Json:
     }
 
 
-def files() -> dict[Path, str]:
-    """Helm never upgrades a chart's crds/ folder, so the chart has the CRD as a template."""
-    text = _HEADER + yaml.safe_dump(definition(), sort_keys=False, width=110)
-    return {
-        Path(f"crds/{spec.PLURAL}.yaml"): text,
-        Path("charts/disagg/templates/crd.yaml"): "{{- if .Values.crd.install }}\n" + text + "{{- end }}\n",
-    }
-
-
 def _schema(model: type[BaseModel], *, defaults: bool) -> Json:
     """Kubernetes takes a structural schema: no references, and no unions."""
     whole = model.model_json_schema()
@@ -116,8 +104,3 @@ def _rules(rules: dict[str, str]) -> Json:
     return {
         "x-kubernetes-validations": [{"rule": rule, "message": message} for message, rule in rules.items()]
     }
-
-
-if __name__ == "__main__":
-    for path, content in files().items():
-        path.write_text(content)

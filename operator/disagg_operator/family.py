@@ -1,12 +1,12 @@
 """One deployment's children as they are, and making them what they should be."""
 
 from disagg_core.errors import Reason
-from disagg_core.spec import GROUP, KIND, VERSION
 from disagg_core.worker_status import Fault
 from disagg_operator import labels
-from disagg_operator.api import Api, ApiError, Json
+from disagg_operator.api import MANAGER, Api, ApiError, Json
 from disagg_operator.render import digest
 
+KINDS = frozenset({"Deployment", "NetworkPolicy", "Pod", "PodDisruptionBudget", "Service"})
 _Key = tuple[str, str]
 
 
@@ -22,36 +22,38 @@ class Family:
     def deployments(self) -> list[Json]:
         return [child for child in self._children.values() if child["kind"] == "Deployment"]
 
-    async def read(self) -> None:
-        selector = f"{labels.DEPLOYMENT}={self._name}"
-        # Deployments before pods: a rollout that they call finished then has no pod that is not listed.
-        deployments = await self._api.list("Deployment", labelSelector=f"{selector},{labels.COMPONENT}")
-        services = await self._api.list("Service", labelSelector=selector)
-        self._children = {_key(child): child for child in deployments + services}
-        self.pods = await self._api.list(
-            "Pod", labelSelector=f"{selector},{labels.COMPONENT} in (ctx,gen,router)"
+    def has_seen(self, thing: Json) -> bool:
+        known = self._children.get(_key(thing))
+        return (
+            known is not None and known["metadata"]["resourceVersion"] == thing["metadata"]["resourceVersion"]
         )
 
-    async def converge(self, owner: Json, wanted: list[Json]) -> Fault | None:
+    async def read(self, kinds: set[str]) -> None:
+        selector = f"{labels.DEPLOYMENT}={self._name}"
+        of_components = f"{selector},{labels.COMPONENT} in (ctx,gen,router)"
+        for kind in kinds & KINDS - {"Pod"}:
+            found = await self._api.list(
+                kind, labelSelector=of_components if kind == "Deployment" else selector
+            )
+            others = {key: child for key, child in self._children.items() if child["kind"] != kind}
+            self._children = others | {_key(child): child for child in found}
+        # After the Deployments: a rollout that they call finished then has no pod that is not listed.
+        if kinds & {"Pod", "Deployment"}:
+            self.pods = await self._api.list("Pod", labelSelector=of_components)
+
+    async def converge(self, owner: Json, generation: int, wanted: list[Json]) -> Fault | None:
         """Writes only what has changed, on either side. Stops at the first child that is refused."""
-        metadata = owner["metadata"]
-        reference = {
-            "apiVersion": f"{GROUP}/{VERSION}",
-            "kind": KIND,
-            "name": self._name,
-            "uid": metadata["uid"],
-        }
         for key in self._children.keys() - set(map(_key, wanted)):
-            if _owned(self._children[key], metadata["uid"]):
+            if _owned(self._children[key], owner["uid"]):
                 await self._api.delete(self._children[key])
             del self._children[key]
         for child in wanted:
-            child["metadata"]["ownerReferences"] = [reference | {"controller": True}]
-            attempt = f"{metadata['generation']}/{digest(child)}"
+            child["metadata"]["ownerReferences"] = [owner]
+            attempt = f"{generation}/{digest(child)}"
             refused, fault = self._refused.get(_key(child), (None, None))
             if (
                 refused != attempt
-                and (fault := await self._apply(child, metadata["uid"]))
+                and (fault := await self._apply(child, owner["uid"]))
                 and fault.reason.incurable
             ):
                 self._refused[_key(child)] = attempt, fault
@@ -68,6 +70,10 @@ class Family:
             problem = f"Another {kind} is named {name}. Use another name, or delete it and raise spec.retry."
             return Fault(reason=Reason.INVALID_SPEC, message=problem)
         try:
+            if actual and "replicas" not in child["spec"] and _we_set_replicas(actual):
+                # A field that its last owner lets go of is reset, which would scale a loaded role to 1.
+                held = {"metadata": {"name": name}, "spec": {"replicas": actual["spec"]["replicas"]}}
+                await self._api.apply(child | held, "disagg-handover")
             actual = self._children[key] = await self._api.apply(child)
         except ApiError as error:
             # A field that the schema does not know comes back as a 500.
@@ -94,3 +100,8 @@ def _version(child: Json) -> str:
 
 def _owned(child: Json, owner: str) -> bool:
     return any(reference["uid"] == owner for reference in child["metadata"].get("ownerReferences", ()))
+
+
+def _we_set_replicas(child: Json) -> bool:
+    ours = [entry for entry in child["metadata"].get("managedFields", ()) if entry["manager"] == MANAGER]
+    return any("f:replicas" in entry["fieldsV1"].get("f:spec", ()) for entry in ours)

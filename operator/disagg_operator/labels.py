@@ -1,12 +1,24 @@
 """How children and their pods are marked."""
 
+PREFIX = "disagg.dev/"
 DEPLOYMENT = "disagg.dev/deployment"
 COMPONENT = "disagg.dev/component"
 WORKER = "disagg.dev/worker"
 REVISION = "disagg.dev/revision"
 """An annotation: the hash of the pod template that a pod was made from."""
 RETRY = "disagg.dev/retry"
+TOKEN = "disagg.dev/token"
+"""An annotation: a hash of the workers' token, so that a new one replaces the pods."""
 
 
 def container_name(component: str) -> str:
     return "router" if component == "router" else "worker"
+
+
+def common(name: str) -> dict[str, str]:
+    return {"app.kubernetes.io/name": "disagg", "app.kubernetes.io/managed-by": "disagg", DEPLOYMENT: name}
+
+
+def workers_name(name: str) -> str:
+    """Of the headless Service, the NetworkPolicy and the token's Secret."""
+    return f"{name}-workers"

@@ -1,14 +1,22 @@
 """The pods of a deployment, before the user's `podTemplate` is merged in."""
 
 import math
-import os
-from dataclasses import dataclass
-from typing import Any, Self, cast
+from pathlib import PurePosixPath
+from typing import Any
 
-from disagg_core.settings import ROUTER_PORT, WORKER_PORT, Settings, router_settings, worker_settings
-from disagg_core.spec import Device, Role, Spec
+from disagg_core import credentials
+from disagg_core.settings import (
+    ROUTER_PORT,
+    STATUS_PORT,
+    WORKER_PORT,
+    Settings,
+    router_settings,
+    worker_settings,
+)
+from disagg_core.spec import KVCache, Role, SecretRef, Spec
 from disagg_core.supervision.policy import GRACE_SECONDS
 from disagg_operator import labels
+from disagg_operator.defaults import Defaults
 
 Json = dict[str, Any]
 
@@ -17,57 +25,63 @@ _PROBE_SECONDS = 2
 _UNPUBLISH_SECONDS = 5  # for every node to stop sending connections to a router that leaves
 
 
-@dataclass(frozen=True)
-class Defaults:
-    """What the chart decides."""
-
-    image: str = "disagg:0.1.0"
-    worker_image: str = "disagg-worker:0.1.0"
-    pull_policy: str = "IfNotPresent"
-    device: Device = "cuda"
-
-    @classmethod
-    def from_environment(cls) -> Self:
-        return cls(
-            image=os.environ.get("DISAGG_IMAGE", cls.image),
-            worker_image=os.environ.get("DISAGG_WORKER_IMAGE", cls.worker_image),
-            pull_policy=os.environ.get("DISAGG_PULL_POLICY", cls.pull_policy),
-            device=cast(Device, os.environ.get("DISAGG_DEVICE", cls.device)),
-        )
-
-
 def router_template(name: str, spec: Spec, defaults: Defaults) -> Json:
-    settings = router_settings(spec, host="", port=ROUTER_PORT, worker_service=f"{name}-workers")
-    # It is ready without workers: a Service with no ready pod would refuse clients, and not say why.
-    container = _container("router", defaults.image, defaults, settings, ready="/live")
+    settings = router_settings(spec, host="", port=ROUTER_PORT, worker_service=labels.workers_name(name))
+    container = _container(name, "router", defaults.image, defaults, settings)
     container["resources"] = {"requests": {"cpu": "100m", "memory": "256Mi"}}
     container["lifecycle"] = {"preStop": {"sleep": {"seconds": _UNPUBLISH_SECONDS}}}
-    return {"spec": _pod(spec, container, [])}
+    if keys := spec.router.api_key_secret_ref:
+        container["env"].append(_from_secret(credentials.API_KEY, keys))
+    return {"spec": _pod(spec, container, []) | defaults.router_pod}
 
 
-def worker_template(role: Role, spec: Spec, defaults: Defaults) -> Json:
-    device, model = spec.device or defaults.device, spec.model
+def worker_template(name: str, role: Role, spec: Spec, defaults: Defaults) -> Json:
+    device, model, ranks = spec.device or defaults.device, spec.model, spec.workers(role).tensor_parallel
     settings = worker_settings(
-        spec, role, host="", port=WORKER_PORT, device=device, last_words="/dev/termination-log"
+        spec,
+        role,
+        host="",
+        port=WORKER_PORT,
+        status_port=STATUS_PORT,
+        device=device,
+        last_words="/dev/termination-log",
     )
-    container = _container("worker", spec.image or defaults.worker_image, defaults, settings, ready="/ready")
-    container["resources"] = {"limits": {"nvidia.com/gpu": 1}} if device == "cuda" else {}
-    container["volumeMounts"].append({"name": "models", "mountPath": "/models"})
+    container = _container(name, "worker", spec.image or defaults.worker_image, defaults, settings)
+    container["ports"].append({"name": "status", "containerPort": STATUS_PORT})
+    container["resources"] = {"limits": {"nvidia.com/gpu": ranks}} if device == "cuda" else {}
     container["env"].append({"name": "HF_HUB_CACHE", "value": "/models"})
     if model.token_secret_ref:
-        container["env"].append(
-            {"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": model.token_secret_ref.model_dump()}}
-        )
-    source = (
-        {"persistentVolumeClaim": {"claimName": model.claim_name}} if model.claim_name else {"emptyDir": {}}
-    )
+        container["env"].append(_from_secret("HF_TOKEN", model.token_secret_ref))
+    claim = {"persistentVolumeClaim": {"claimName": model.claim_name}}
+    volumes: dict[tuple[str, str], Json] = {
+        ("models", "/models"): claim if model.claim_name else {"emptyDir": {}}
+    }
+    if ranks > 1:  # NCCL outgrows a container's 64 MiB
+        volumes["shm", "/dev/shm"] = {"emptyDir": {"medium": "Memory", "sizeLimit": f"{ranks}Gi"}}
+    container["volumeMounts"] += [{"name": volume, "mountPath": path} for volume, path in volumes]
+    sources = [{"name": volume, **source} for (volume, _), source in volumes.items()]
     return {
         "metadata": {"annotations": {labels.RETRY: str(spec.retry)}},
-        "spec": _pod(spec, container, [{"name": "models", **source}]),
+        "spec": _pod(spec, container, sources) | defaults.worker_pod,
     }
 
 
-def _container(name: str, image: str, defaults: Defaults, settings: Settings, ready: str) -> Json:
+def cache_volume(cache: KVCache, mounts: list[str]) -> Json:
+    """The root is read-only, so a disk connector's folder that is on no volume gets one."""
+    path = (
+        str(cache.connector.options.get("path")) if cache.connector and cache.connector.name == "disk" else ""
+    )
+    if not path.startswith("/") or any(map(PurePosixPath(path).is_relative_to, mounts)):
+        return {}
+    worker = {"name": "worker", "volumeMounts": [{"name": "kv-cache", "mountPath": path}]}
+    return {"spec": {"containers": [worker], "volumes": [{"name": "kv-cache", "emptyDir": {}}]}}
+
+
+def _from_secret(variable: str, secret: SecretRef) -> Json:
+    return {"name": variable, "valueFrom": {"secretKeyRef": secret.model_dump()}}
+
+
+def _container(deployment: str, name: str, image: str, defaults: Defaults, settings: Settings) -> Json:
     def probe(path: str, period: int, failures: int) -> Json:
         timing = {"periodSeconds": period, "timeoutSeconds": _PROBE_SECONDS, "failureThreshold": failures}
         return {"httpGet": {"path": path, "port": "http"}, **timing}
@@ -78,12 +92,17 @@ def _container(name: str, image: str, defaults: Defaults, settings: Settings, re
         "image": image,
         "imagePullPolicy": defaults.pull_policy,
         "command": ["python", "-m", f"disagg_{name}"],
-        "env": [{"name": key, "value": value} for key, value in settings.to_environment().items()],
+        "env": [
+            *({"name": key, "value": value} for key, value in settings.to_environment().items()),
+            _from_secret(
+                credentials.WORKER_TOKEN, SecretRef(name=labels.workers_name(deployment), key="token")
+            ),
+        ],
         "ports": [{"name": "http", "containerPort": settings.port}],
         # A front answers before its model has loaded, so a slow download trips nothing.
         "startupProbe": probe("/live", 1, 300),
         "livenessProbe": liveness | {"terminationGracePeriodSeconds": GRACE_SECONDS},
-        "readinessProbe": probe(ready, 1, 3),
+        "readinessProbe": probe("/ready", 1, 3),
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": [{"name": "tmp", "mountPath": "/tmp"}],
         "securityContext": {

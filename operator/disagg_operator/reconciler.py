@@ -11,7 +11,7 @@ from yarl import URL
 
 from disagg_core.fetch import fetch_status
 from disagg_core.manifest import ManifestError, parse
-from disagg_core.settings import WORKER_PORT
+from disagg_core.settings import STATUS_PORT
 from disagg_core.spec import KIND
 from disagg_core.supervision.observation import Observation
 from disagg_core.supervision.policy import GRACE_SECONDS, Decision, Event, decide, refuse, releases
@@ -19,10 +19,12 @@ from disagg_core.supervision.status import Status
 from disagg_core.worker_status import Fault, WorkerStatus
 from disagg_operator import labels
 from disagg_operator.api import Api, ApiError, Json
-from disagg_operator.family import Family
+from disagg_operator.defaults import Defaults
+from disagg_operator.family import KINDS, Family
 from disagg_operator.observe import KILLED, Reports, last_exit, observe, running
-from disagg_operator.pod_template import Defaults
+from disagg_operator.refusals import refusal
 from disagg_operator.render import children, service_url
+from disagg_operator.token import Token
 
 log = logging.getLogger(__name__)
 
@@ -33,16 +35,31 @@ _LONGEST_RETRY_SECONDS = 15
 class Reconciler:
     def __init__(self, api: Api, session: aiohttp.ClientSession, defaults: Defaults, name: str) -> None:
         self._api, self._session, self._defaults, self._name = api, session, defaults, name
-        self._family = Family(api, name)
+        self.status: Status | None = None
+        self.errors = 0
+        self._family, self._token = Family(api, name), Token(api, name)
+        self._stale_kinds: set[str] = set()
         self._reports = Reports()
         self._resource: Json = {}
         self._stale = asyncio.Event()
         self._written = 0.0
         self.wake()
 
-    def wake(self) -> None:
-        """Something has changed in the API server, or may have."""
+    def wake(self, *kinds: str) -> None:
+        """These kinds, or any, have changed in the API server or may have."""
+        self._stale_kinds.update(kinds or KINDS | {"Secret"})
         self._stale.set()
+
+    def notice(self, thing: Json, *, deleted: bool) -> None:
+        """A watch tells of our own writes too."""
+        version = self._resource.get("metadata", {}).get("resourceVersion")
+        known = (
+            version == thing["metadata"]["resourceVersion"]
+            if thing["kind"] == KIND
+            else self._family.has_seen(thing)
+        )
+        if deleted or not known:
+            self.wake(thing["kind"])
 
     async def run(self) -> None:
         """Until the deployment is gone."""
@@ -60,7 +77,7 @@ class Reconciler:
                     expected = isinstance(error, ApiError | aiohttp.ClientError | OSError)
                     log.warning("%s: %r. Trying again.", self._title, error, exc_info=not expected)
                     await asyncio.sleep(min(2**failures, _LONGEST_RETRY_SECONDS))
-                    failures += 1
+                    failures, self.errors = failures + 1, self.errors + 1
             await asyncio.sleep(max(0.2, self._written + _TURN_SECONDS - time.monotonic()))
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._stale.wait(), _TURN_SECONDS / 2 if self._family.pods else None)
@@ -71,11 +88,15 @@ class Reconciler:
 
     async def _read(self) -> bool:
         self._stale.clear()
+        kinds, self._stale_kinds, earlier = self._stale_kinds, set(), self._resource
         resource = await self._api.get(KIND, self._name)
         # Once it is being deleted, a child that we repaired would only be collected again.
         self._resource = resource if resource and "deletionTimestamp" not in resource["metadata"] else {}
         if self._resource:
-            await self._family.read()
+            if not earlier or earlier["metadata"]["uid"] != self._resource["metadata"]["uid"]:
+                kinds |= KINDS | {"Secret"}
+            self._token.checked &= "Secret" not in kinds
+            await self._family.read(kinds)
         return bool(self._resource)
 
     async def _turn(self) -> None:
@@ -86,13 +107,19 @@ class Reconciler:
         )
         try:
             manifest = parse(resource | {"metadata": {"name": self._name}})
+            if problem := refusal(manifest.spec, self._api.namespace, self._defaults):
+                raise ManifestError(problem)
         except ManifestError as error:
             await self._record(
                 refuse(await self._observe(None), before, datetime.now(UTC), str(error)), before
             )
             return
         released = releases(manifest.spec, before, generation)
-        fault = await self._family.converge(resource, children(manifest, self._defaults, released=released))
+        owner = {"apiVersion": manifest.api_version, "kind": KIND, "name": self._name, "controller": True}
+        owner["uid"] = resource["metadata"]["uid"]
+        fault = await self._token.ensure(owner) or await self._family.converge(
+            owner, generation, children(manifest, self._defaults, token=self._token.value, released=released)
+        )
         seen = await self._observe(fault)
         decision = decide(manifest.spec, seen, before, datetime.now(UTC))
         await self._record(decision, before)
@@ -108,7 +135,7 @@ class Reconciler:
                 pod["metadata"]["name"] in blamed
                 and pod["metadata"].get("deletionGracePeriodSeconds") != GRACE_SECONDS
             ):
-                self.wake()
+                self.wake("Pod")
                 await self._api.delete(pod, gracePeriodSeconds=GRACE_SECONDS)
 
     async def _observe(self, fault: Fault | None) -> Observation:
@@ -135,7 +162,7 @@ class Reconciler:
         if not (address := pod["status"].get("podIP")):
             return None
         return await fetch_status(
-            self._session, str(URL.build(scheme="http", host=address, port=WORKER_PORT)), WorkerStatus
+            self._session, str(URL.build(scheme="http", host=address, port=STATUS_PORT)), WorkerStatus
         )
 
     async def _failed_liveness(self, pod: Json, ended: Json) -> bool:
@@ -149,6 +176,7 @@ class Reconciler:
         )
 
     async def _record(self, decision: Decision, before: Status) -> None:
+        self.status = decision.status
         if decision.status != before:
             status = decision.status.model_dump(mode="json", exclude_none=True)
             self._resource = await self._api.replace_status(self._resource | {"status": status})

@@ -3,32 +3,49 @@
 import hashlib
 import json
 
-from disagg_core.settings import ROUTER_PORT, WORKER_PORT
+from disagg_core.settings import DNS_CACHE_SECONDS, ROUTER_PORT, STATUS_PORT, WORKER_PORT
 from disagg_core.spec import Component, DisaggDeployment
 from disagg_operator import labels
+from disagg_operator.defaults import Defaults
 from disagg_operator.merge import merge
-from disagg_operator.pod_template import Defaults, Json, router_template, worker_template
+from disagg_operator.pod_template import Json, cache_volume, router_template, worker_template
+
+_PACE = {"Surge": {"maxSurge": "25%", "maxUnavailable": 0}, "InPlace": {"maxSurge": 0, "maxUnavailable": 1}}
+_NO_DEADLINE = 2**31 - 1  # a download may take any time, and our own status says what a rollout waits for
 
 
-def children(manifest: DisaggDeployment, defaults: Defaults, *, released: bool = False) -> list[Json]:
+def children(
+    manifest: DisaggDeployment, defaults: Defaults, *, token: str = "", released: bool = False
+) -> list[Json]:
     """A skipped or released role has no Deployment, so that no autoscaler can revive it."""
     name = manifest.metadata.name
     front = {
         "selector": {labels.DEPLOYMENT: name, labels.COMPONENT: "router"},
         "ports": [{"name": "http", "port": ROUTER_PORT, "targetPort": "http"}],
     }
+    of_workers = {labels.DEPLOYMENT: name, labels.WORKER: "true"}
+    fence = {
+        "podSelector": {"matchLabels": of_workers},
+        "policyTypes": ["Ingress"],
+        "ingress": [
+            {"from": [{"podSelector": {"matchLabels": {labels.DEPLOYMENT: name}}}]},  # NIXL's port is random
+            {"ports": [{"protocol": "TCP", "port": STATUS_PORT}]},
+        ],
+    }
     workers = {
         "clusterIP": "None",
         "publishNotReadyAddresses": True,  # a worker turns ready only once a router has reached it
-        "selector": {labels.DEPLOYMENT: name, labels.WORKER: "true"},
+        "selector": of_workers,
         "ports": [{"name": "http", "port": WORKER_PORT}],
     }
     roles: list[Component] = ["gen", "ctx"] if manifest.spec.initial_replicas("ctx") else ["gen"]
+    components: list[Component] = ["router", *([] if released else roles)]
     return [
         _child(manifest, "v1", "Service", name, front),
-        _child(manifest, "v1", "Service", f"{name}-workers", workers),
-        _deployment(manifest, "router", defaults),
-        *(_deployment(manifest, role, defaults) for role in roles if not released),
+        _child(manifest, "v1", "Service", labels.workers_name(name), workers),
+        _child(manifest, "networking.k8s.io/v1", "NetworkPolicy", labels.workers_name(name), fence),
+        *(_deployment(manifest, component, defaults, token) for component in components),
+        *(_budget(manifest, component) for component in components),
     ]
 
 
@@ -40,27 +57,57 @@ def digest(value: Json) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _deployment(manifest: DisaggDeployment, component: Component, defaults: Defaults) -> Json:
+def _deployment(manifest: DisaggDeployment, component: Component, defaults: Defaults, token: str) -> Json:
     name, spec = manifest.metadata.name, manifest.spec
     pods, selector = spec.pods(component), {labels.DEPLOYMENT: name, labels.COMPONENT: component}
-    marks = _common_labels(name) | selector
+    marks = labels.common(name) | selector
     if component == "router":
         template = router_template(name, spec, defaults)
     else:
-        template, marks = worker_template(component, spec, defaults), marks | {labels.WORKER: "true"}
+        template, marks = worker_template(name, component, spec, defaults), marks | {labels.WORKER: "true"}
     [container] = template["spec"]["containers"]
     container["resources"] = _resources(container["resources"], pods.resources)
-    template = merge(merge(template, pods.pod_template), {"metadata": {"labels": marks}})
+    template, rollout, settling = merge(template, pods.pod_template), "Surge", 0
+    if component != "router":
+        workers = spec.workers(component)
+        template, rollout = (
+            merge(template, cache_volume(workers.kv_cache, _mounts(template))),
+            workers.rollout,
+        )
+        # An old pod stays until every router's DNS has the new one. A gate has only one router.
+        settling = 0 if spec.fill_gate else DNS_CACHE_SECONDS
+    notes = {labels.TOKEN: digest({"token": token})} if token else {}
+    template = merge(template, {"metadata": {"labels": marks, "annotations": notes}})
     template = merge(template, {"metadata": {"annotations": {labels.REVISION: digest(template)}}})
     body: Json = {
         "selector": {"matchLabels": selector},
-        "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": "25%", "maxUnavailable": 0}},
+        "strategy": {"type": "RollingUpdate", "rollingUpdate": _PACE[rollout]},
+        "minReadySeconds": settling,
+        "progressDeadlineSeconds": _NO_DEADLINE,
         "revisionHistoryLimit": 2,
         "template": template,
     }
     if pods.replicas is not None:  # otherwise the field is an autoscaler's to own
         body["replicas"] = pods.replicas
     return _child(manifest, "apps/v1", "Deployment", f"{name}-{component}", body, selector)
+
+
+def _budget(manifest: DisaggDeployment, component: Component) -> Json:
+    name = manifest.metadata.name
+    body = {
+        "selector": {"matchLabels": {labels.DEPLOYMENT: name, labels.COMPONENT: component}},
+        "maxUnavailable": 1,
+        "unhealthyPodEvictionPolicy": "AlwaysAllow",
+    }
+    return _child(manifest, "policy/v1", "PodDisruptionBudget", f"{name}-{component}", body)
+
+
+def _mounts(template: Json) -> list[str]:
+    try:
+        [worker] = [each for each in template["spec"]["containers"] if each.get("name") == "worker"]
+        return [str(mount["mountPath"]) for mount in worker["volumeMounts"]]
+    except (AttributeError, LookupError, TypeError, ValueError):  # for the API server to name
+        return ["/"]
 
 
 def _resources(ours: Json, theirs: Json) -> Json:
@@ -72,15 +119,7 @@ def _resources(ours: Json, theirs: Json) -> Json:
 def _child(
     manifest: DisaggDeployment, api_version: str, kind: str, name: str, spec: Json, marks: Json | None = None
 ) -> Json:
-    metadata = {"name": name, "labels": _common_labels(manifest.metadata.name) | (marks or {})}
+    metadata = {"name": name, "labels": labels.common(manifest.metadata.name) | (marks or {})}
     if manifest.metadata.namespace:
         metadata["namespace"] = manifest.metadata.namespace
     return {"apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": spec}
-
-
-def _common_labels(name: str) -> Json:
-    return {
-        "app.kubernetes.io/name": "disagg",
-        "app.kubernetes.io/managed-by": "disagg",
-        labels.DEPLOYMENT: name,
-    }

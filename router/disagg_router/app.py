@@ -3,7 +3,7 @@
 import functools
 import time
 
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic_core import to_json
@@ -18,6 +18,7 @@ from disagg_router.api.bodies import ChatBody, CompletionBody, DetokenizeBody, T
 from disagg_router.api.description import describe, errors, posted
 from disagg_router.api.shapes import error_body, error_headers
 from disagg_router.exchange import Exchange
+from disagg_router.readiness import Readiness
 from disagg_router.service import Service, read_body
 from disagg_router.status import router_status
 
@@ -26,7 +27,12 @@ def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="disagg", version="v1", redoc_url=None, redirect_slashes=False)
     app.openapi = functools.cache(lambda: describe(app))  # type: ignore[method-assign]
     dispatcher, pool, started = service.dispatcher, service.dispatcher.pool, int(time.time())
-    served = dispatcher.settings.served_name
+    served, readiness = dispatcher.settings.served_name, Readiness(time.monotonic())
+
+    async def authorize(request: Request) -> None:
+        service.authorize(request)
+
+    keyed = [Depends(authorize)]  # an exchange checks for itself, so that a refusal is counted
 
     @app.post("/v1/completions", **posted(CompletionBody, shapes.Completion, generates=True))
     async def completions(request: Request) -> Response:
@@ -36,17 +42,17 @@ def create_app(service: Service) -> FastAPI:
     async def chat_completions(request: Request) -> Response:
         return Exchange(service, request, ChatBody)
 
-    @app.post("/tokenize", **posted(TokenizeBody, shapes.Tokens))
+    @app.post("/tokenize", dependencies=keyed, **posted(TokenizeBody, shapes.Tokens))
     async def tokenize(request: Request) -> Response:
         answer = await service.work_on(await read_body(request), TokenizeBody, tokens.tokenize)
         return Response(to_json(answer), media_type="application/json")
 
-    @app.post("/detokenize", **posted(DetokenizeBody, shapes.Text))
+    @app.post("/detokenize", dependencies=keyed, **posted(DetokenizeBody, shapes.Text))
     async def detokenize(request: Request) -> Response:
         answer = await service.work_on(await read_body(request), DetokenizeBody, tokens.detokenize)
         return Response(to_json(answer), media_type="application/json")
 
-    @app.post("/v1/requests/{request_id:path}/cancel", responses=errors(404))
+    @app.post("/v1/requests/{request_id:path}/cancel", dependencies=keyed, responses=errors(401, 404))
     async def cancel(request_id: str) -> shapes.Cancellation:
         """By response id or `X-Request-Id`."""
         here = [exchange for exchange in service.exchanges if request_id in (exchange.id, exchange.label)]
@@ -57,11 +63,11 @@ def create_app(service: Service) -> FastAPI:
             raise RequestError(Code.REQUEST_NOT_FOUND, f"No running request has the id {request_id!r:.300}.")
         return shapes.Cancellation(id=request_id, cancelled=True)
 
-    @app.get("/v1/models")
+    @app.get("/v1/models", dependencies=keyed, responses=errors(401))
     async def models() -> shapes.Models:
         return shapes.Models(data=[await model(served)])
 
-    @app.get("/v1/models/{name:path}", responses=errors(404))
+    @app.get("/v1/models/{name:path}", dependencies=keyed, responses=errors(401, 404))
     async def model(name: str) -> shapes.Model:
         if name != served:
             raise RequestError(Code.MODEL_NOT_FOUND, f"The model {name!r:.200} is not served here.", "model")
@@ -77,6 +83,11 @@ def create_app(service: Service) -> FastAPI:
     @app.get("/live", response_class=Response)
     async def live() -> Response:
         return Response()
+
+    @app.get("/ready", include_in_schema=False)
+    async def ready() -> Response:
+        usable = bool(dispatcher.placement.usable(pool.workers))
+        return Response(status_code=200 if readiness.check(usable, pool.outlook(), time.monotonic()) else 503)
 
     @app.get("/status", response_model=RouterStatus)
     async def status() -> Response:

@@ -64,12 +64,13 @@ class Choice:
                 self._waited, self._fingerprint = time.monotonic() - began, pair.gen.status.fingerprint
                 attempt = Attempt(pool.session, pair, self._request(pair, response_id, label), self._take)
                 outcome = await attempt.run()
+                self._dispatcher.placement.note(pair.gen, self._need())  # a next turn starts with this answer
             if not isinstance(outcome, wire.Failure):
                 return isinstance(outcome, wire.Done)
             retries.note(outcome, pair, attempt.working)
             await asyncio.sleep(_RETRY_SECONDS)
             retries.check_not_deadly()
-            metrics.retried(response_id, outcome)
+            metrics.retried(response_id, label, outcome)
 
     def cancel(self) -> None:
         if not self.finish:
@@ -84,7 +85,7 @@ class Choice:
         return Need(
             tokenizer=self._job.model.identity.tokenizer,
             fingerprint=self._fingerprint if self.prefilled else None,
-            known_tokens=known,
+            tokens=self.prompt + self.output,
             total_tokens=len(self.prompt) + limit if limit else known + 1,
             local=self._owes_scores,
             failed=self._retries.failed,
@@ -111,6 +112,7 @@ class Choice:
             stop_tokens=job.stop_tokens,
             grammar=job.grammar,
             score_prompt=self._owes_scores,
+            local_tokens=self._dispatcher.settings.local_prefill_max_tokens,
             source=pair.ctx.peer() if pair.ctx else None,
         )
 

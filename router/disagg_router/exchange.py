@@ -11,6 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from disagg_core import logs
 from disagg_core.errors import Code, RequestError
 from disagg_router.api.bodies import Body, ChatBody
 from disagg_router.api.job import Job, prepare
@@ -19,6 +20,7 @@ from disagg_router.api.shapes import Shapes, error_body, error_headers
 from disagg_router.choice import Delta
 from disagg_router.generation import Generation
 from disagg_router.service import CLIENT_SILENCE_SECONDS, Service, read_body
+from disagg_router.workers.dispatcher import ModelReplaced
 
 log = logging.getLogger(__name__)
 
@@ -59,14 +61,12 @@ class Exchange(Response):
     async def _serve(self, receive: Receive) -> RequestError | None:
         error: Exception | None = None
         try:
+            self._service.authorize(self._request)
             raw = await read_body(self._request)
             async with asyncio.TaskGroup() as tasks:
                 watching = tasks.create_task(_raise_on_disconnect(receive))
-                generation = self._generation = Generation(await self._prepare(raw), self._service.dispatcher)
-                for stop in self._early_stops:
-                    generation.stop(stop)
-                tasks.create_task(generation.run(self.id, self.label, self._service.metrics))
-                await self._answer(generation)
+                while not await self._generate(raw, tasks):
+                    pass
                 watching.cancel()
         except* Exception as group:
             error = group.exceptions[0]
@@ -74,10 +74,27 @@ class Exchange(Response):
             return error
         if isinstance(error, ClientDisconnect):
             raise error
-        log.error("%s met a fault in the router.", self.id, exc_info=error)
+        log.error(
+            "%s met a fault in the router.", self.id, exc_info=error, extra=logs.about(self.id, self.label)
+        )
         return RequestError(
             Code.INTERNAL_ERROR, f"The router failed. Its log has the details, under {self.id}."
         )
+
+    async def _generate(self, raw: bytes, tasks: asyncio.TaskGroup) -> bool:
+        """False if the request has to start again, for another model."""
+        self._generation = None
+        generation = self._generation = Generation(await self._prepare(raw), self._service.dispatcher)
+        for stop in self._early_stops:
+            generation.stop(stop)
+        tasks.create_task(generation.run(self.id, self.label, self._service.metrics))
+        try:
+            await self._answer(generation)
+        except ModelReplaced:
+            if self._status_sent:
+                raise
+            return False
+        return True
 
     async def _prepare(self, raw: bytes) -> Job:
         service = self._service
@@ -120,6 +137,8 @@ class Exchange(Response):
             whole = {"content-type": "application/json", "content-length": str(len(body))}
             events = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
             headers = (whole if last else events) | (headers or {}) | {"x-request-id": self.label or self.id}
+            if self._service.leaving:  # so that the client's next request goes to a router that stays
+                headers["connection"] = "close"
             raw = [(name.encode(), value.encode("latin-1")) for name, value in headers.items()]
             await self._send({"type": "http.response.start", "status": self.status_code, "headers": raw})
         try:
@@ -133,6 +152,8 @@ class Exchange(Response):
         metrics, generation = self._service.metrics, self._generation
         if generation and (started := [choice for choice in generation.choices if choice.output]):
             first_token = min(choice.first_token_at for choice in started) - self._began
+            if generation.ended_at and (later := len(started[0].output) - 1):
+                metrics.per_token.observe((generation.ended_at - started[0].first_token_at) / later)
             output = sum(len(choice.output) for choice in started)
             metrics.generated(sum(map(len, generation.job.prompts)), output, first_token)
         metrics.ended(self.id, self.label, self._outcome, time.monotonic() - self._began)

@@ -1,14 +1,16 @@
-"""The router's Prometheus metrics, and its one log line for each request."""
+"""The router's Prometheus metrics and log lines. A name of vLLM's means what it does there."""
 
 import logging
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from disagg_core import logs
+from disagg_core.errors import Code
 from disagg_core.wire import Failure
 
 log = logging.getLogger(__name__)
 
-_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
+_SECONDS = (0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 
 
 class Metrics:
@@ -19,18 +21,24 @@ class Metrics:
             "disagg_requests", "Requests, by how they ended.", ["outcome"], registry=registry
         )
         self._retries = Counter("disagg_retries", "Attempts after a failure.", ["code"], registry=registry)
-        self._prompt = Counter(
-            "disagg_prompt_tokens", "Tokens in prompts that were served.", registry=registry
-        )
-        self._output = Counter("disagg_generation_tokens", "Tokens generated.", registry=registry)
+        for outcome in ("completed", "cancelled", *Code):  # or a rate would miss the first of each
+            self._requests.labels(outcome)
+        self._prompt = Counter("vllm:prompt_tokens", "Tokens in prompts that were served.", registry=registry)
+        self._output = Counter("vllm:generation_tokens", "Tokens generated.", registry=registry)
         self._first_token = Histogram(
-            "disagg_time_to_first_token_seconds",
+            "vllm:time_to_first_token_seconds",
             "From arrival to a token.",
             buckets=_SECONDS,
             registry=registry,
         )
         self._duration = Histogram(
-            "disagg_request_duration_seconds", "Of completed requests.", buckets=_SECONDS, registry=registry
+            "vllm:e2e_request_latency_seconds", "Of completed requests.", buckets=_SECONDS, registry=registry
+        )
+        self.per_token = Histogram(
+            "vllm:request_time_per_output_token_seconds",
+            "A request's mean, after its first token.",
+            buckets=_SECONDS,
+            registry=registry,
         )
         self.in_flight = Gauge(
             "disagg_requests_in_flight", "Requests that have not ended.", registry=registry
@@ -47,9 +55,15 @@ class Metrics:
             "disagg_workers_serving", "Workers that take new work.", ["role"], registry=registry
         )
 
-    def retried(self, response_id: str, failure: Failure) -> None:
+    def retried(self, response_id: str, label: str | None, failure: Failure) -> None:
         self._retries.labels(failure.code).inc()
-        log.info("%s is retried after %s: %s", response_id, failure.code, failure.message)
+        log.info(
+            "%s is retried after %s: %s",
+            response_id,
+            failure.code,
+            failure.message,
+            extra=logs.about(response_id, label),
+        )
 
     def generated(self, prompt_tokens: int, output_tokens: int, first_token_seconds: float) -> None:
         self._prompt.inc(prompt_tokens)
@@ -61,5 +75,10 @@ class Metrics:
         if outcome == "completed":
             self._duration.observe(seconds)
         log.info(
-            "%s%s ended as %s after %.3f s", response_id, f" {label!r}" if label else "", outcome, seconds
+            "%s%s ended as %s after %.3f s",
+            response_id,
+            f" {label!r}" if label else "",
+            outcome,
+            seconds,
+            extra=logs.about(response_id, label),
         )

@@ -4,11 +4,13 @@ import asyncio
 import gc
 import signal
 import socket
+import time
 from types import FrameType
 
 import aiohttp
 import uvicorn
 
+from disagg_core import credentials
 from disagg_core.errors import Code, RequestError
 from disagg_core.settings import RouterSettings
 from disagg_router.app import create_app
@@ -17,6 +19,7 @@ from disagg_router.workers.dispatcher import Dispatcher
 from disagg_router.workers.pool import Pool
 
 _KEEP_ALIVE_SECONDS = 620  # longer than clients and proxies keep an idle connection, so they close it first
+_QUIET_SECONDS = 0.5
 
 
 class _Server(uvicorn.Server):
@@ -28,17 +31,29 @@ class _Server(uvicorn.Server):
             access_log=False,
             backlog=4096,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=int(settings.drain_seconds) + 2,
+            timeout_graceful_shutdown=2,
         )
         super().__init__(config)
         self._service, self._drain_seconds = service, settings.drain_seconds
-        self._loop = asyncio.get_running_loop()
+        self._deadline: float | None = None
+        self._last_busy = 0.0
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """SIGTERM drains. SIGINT ends the running requests at once, with an error."""
-        self.should_exit = True
-        wait = self._drain_seconds if sig == signal.SIGTERM else 0
-        self._loop.call_soon_threadsafe(self._loop.call_later, wait, self._end_requests)
+        self._deadline = time.monotonic() + (self._drain_seconds if sig == signal.SIGTERM else 0)
+
+    async def on_tick(self, counter: int) -> bool:
+        """Connections stay open until all is quiet, since a close could cross a client's next request."""
+        service, now = self._service, time.monotonic()
+        if self._deadline is not None:
+            if not service.leaving or service.exchanges:
+                service.leaving, self._last_busy = True, now
+                for listener in self.servers:
+                    listener.close()
+            if now >= self._deadline:
+                self._end_requests()
+            self.should_exit = now >= min(self._deadline, self._last_busy + _QUIET_SECONDS)
+        return await super().on_tick(counter)
 
     def _end_requests(self) -> None:
         problem = "The router is shutting down, and can wait no longer (spec.recovery.drainSeconds)."
@@ -47,6 +62,7 @@ class _Server(uvicorn.Server):
 
 
 async def serve(settings: RouterSettings) -> None:
+    keys = credentials.keys_in(credentials.API_KEY) if settings.needs_api_key else []
     both = not settings.host and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both else socket.AF_INET
     # `disagg up` keeps the port bound between restarts, so that nothing else takes it.
@@ -56,11 +72,13 @@ async def serve(settings: RouterSettings) -> None:
     # Legs have no timeout of their own: heartbeats tell a slow worker from a lost one.
     connector, patience = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout()
     async with (
-        aiohttp.ClientSession(connector=connector, timeout=patience) as session,
+        aiohttp.ClientSession(
+            connector=connector, timeout=patience, headers=credentials.worker_headers()
+        ) as session,
         asyncio.TaskGroup() as tasks,
     ):
         pool = Pool(settings, session)
-        server = _Server(Service(Dispatcher(settings, pool)), settings)
+        server = _Server(Service(Dispatcher(settings, pool), keys), settings)
         gc.freeze()  # a full collection over transformers' objects would pause every stream
         following = tasks.create_task(pool.run())
         await server.serve([listener])

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from starlette.requests import Request
 
+from disagg_core.credentials import is_authorized
 from disagg_core.errors import Code, RequestError
 from disagg_router.api.bodies import Body
 from disagg_router.api.parsing import MAX_BODY_BYTES, Parsed
@@ -30,11 +31,19 @@ _INLINE_BYTES = 4096  # tokenizing more would hold up other streams
 @dataclass
 class Service:
     dispatcher: Dispatcher
+    api_keys: list[str]
+    """Empty if none is needed."""
+    leaving: bool = False
     metrics: Metrics = field(default_factory=Metrics)
     compiler: Compiler = field(default_factory=Compiler)
     exchanges: set["Exchange"] = field(default_factory=set)
     # Apart from the default executor, which DNS must not have to queue for.
     threads: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(2, "tokenize"))
+
+    def authorize(self, request: Request) -> None:
+        if self.api_keys and not is_authorized(request.headers.get("authorization", ""), self.api_keys):
+            problem = "The API key is missing or wrong. Send it as the header `Authorization: Bearer KEY`."
+            raise RequestError(Code.INVALID_API_KEY, problem)
 
     async def work_on(self, raw: bytes, kind: type[B], work: Callable[[B, Vocabulary, Room], T]) -> T:
         async def call(function: Callable[..., Any], *arguments: Any) -> Any:

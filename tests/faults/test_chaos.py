@@ -1,12 +1,18 @@
 import random
 import re
 
+import pytest
+
 from disagg_cli.chaos.cases import Case, make_cases
 from tests.support.up import disagg, manifest
 
 
-def test_a_short_drill_has_nothing_wrong_hung_or_leaked(tiny):
+@pytest.mark.parametrize("shape", ["two workers", "two ranks and a disk"])
+def test_a_short_drill_has_nothing_wrong_hung_or_leaked(tiny, tmp_path, shape):
     two, recovery = {"replicas": 2}, {"peerTimeoutSeconds": 2, "stallTimeoutSeconds": 4}
+    if shape != "two workers":
+        disk = {"name": "disk", "options": {"path": str(tmp_path)}}
+        two = {"tensorParallel": 2, "kvCache": {"maxTokens": 4096, "connector": disk}}
     document = manifest(tiny, ctx=two, gen=two, recovery=recovery)
     drill = disagg("chaos", "-f-", "--requests=400", "--faults=5", "--seed=1", stdin=document)
     counts = dict(

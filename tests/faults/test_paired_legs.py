@@ -7,6 +7,7 @@ import pytest
 from tests.support.client import Call, greedy
 from tests.support.models import prompt_of
 from tests.support.proxy import RESET, reply
+from tests.support.rig import WITH_TOKEN
 
 REFUSAL = reply(503, {"type": "failure", "code": "ctx_failed", "message": "ctx-0: it is still loading."})
 
@@ -49,7 +50,9 @@ def test_a_ctx_error_aborts_gens_request(rig, stream, fresh):
 def test_a_cancellation_from_ctx_aborts_gens_request_and_is_not_retried(rig, stream, fresh):
     body, retries = greedy(prompt_of(50, fresh), stream=stream), rig.metric("disagg_retries_total")
     with counted_once(rig, rig, "cancelled", fresh), waiting_for_kv(rig, rig, body, fresh) as call:
-        assert Call(rig.ctx.url, "POST", "/cancel", {"id": fresh}).finish().body == {"cancelled": 1}
+        assert Call(rig.ctx.url, "POST", "/cancel", {"id": fresh}, WITH_TOKEN).finish().body == {
+            "cancelled": 1
+        }
         answer = call.finish()
         assert (answer.status, answer.finish, answer.tokens) == (200, "cancelled", [])
     assert rig.metric("disagg_retries_total") == retries

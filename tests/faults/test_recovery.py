@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from tests.support.client import Call, at_once, greedy
-from tests.support.models import prompt_of
+from tests.support.models import Reference, prompt_of, write_tiny_model
 from tests.support.processes import is_gone, pids_of, send, wait_until
 from tests.support.rig import Rig, held_up_read
 from tests.support.up import Up, manifest
@@ -152,3 +152,19 @@ def test_disagg_up_replaces_what_died_or_stalled_and_the_stream_goes_on(tiny, re
             assert f"Restarting tiny-gen-0 after {fault}" in up.log
         assert "Restarting tiny-ctx" not in up.log
         up.assert_clean(reference)
+
+
+def test_a_request_that_waits_while_a_rollout_changes_the_tokenizer_starts_again(tiny, tmp_path):
+    other = write_tiny_model(tmp_path, seed=1, vocab_size=330)
+    spec = {"ctx": {"replicas": 0}, "gen": {"maxBatchSize": 1}}
+    with Rig(tiny, ("gen", "gen"), {1: {"model": {"name": str(other)}}}, **spec) as rig:
+        old, new = rig.members
+        with old.engine_frozen():
+            with rig.hiding(new):
+                running = rig.start(greedy(prompt_of(20)))
+                rig.wait(lambda: old.status()["requests"])
+                waiting = rig.start(greedy(prompt_of(30)))
+                rig.wait(lambda: rig.status()["queued"])
+            old.process.terminate()
+            Reference(other).assert_exact(prompt_of(30), waiting.finish().tokens, 12)
+        Reference(tiny).assert_exact(prompt_of(20), running.finish().tokens, 12)

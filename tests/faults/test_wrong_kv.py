@@ -29,11 +29,8 @@ def test_a_gen_frozen_past_its_lease_uses_nothing_of_a_pool_that_was_written_ove
                     stack.enter_context(gen.frozen())
         trio.wait(lambda: not ctx.blocks("leased"))
         for index in range(3):
-            churn, attempt = prompt_of(500, (fresh, index)), f"{moment}{index}"
-            prefill = ctx.open_leg("/prefill", churn, attempt)
-            generate = other.open_leg("/generate", churn, attempt, max_tokens=2, source=ctx.as_source())
-            reference.assert_exact(churn, generate.tokens(), 2)
-            prefill.close()
+            churn = prompt_of(500, (fresh, index))
+            reference.assert_exact(churn, trio.through(ctx, other, churn, 2), 2)
     reference.assert_exact(prompt, call.finish().tokens, 12)
     reference.assert_exact(prompt, gen.open_leg("/generate", prompt, max_tokens=12).tokens(), 12)  # its cache
 

@@ -16,6 +16,9 @@ from tests.support.processes import check_log, clean_environment, frozen, pids_o
 from tests.support.proxy import RESET, Proxy
 from tests.support.up import manifest
 
+TOKEN = "rig-token"
+WITH_TOKEN = {"Authorization": f"Bearer {TOKEN}"}
+
 
 class Leg(Call):
     def events(self):
@@ -39,7 +42,7 @@ class Member(Client):
     def launch(self):
         # Over TCP, as between pods, a read waits for a frozen CTX. Over shared memory it need not.
         environment = clean_environment(
-            UCX_NET_DEVICES="lo", UCX_TLS="tcp", **self._settings.to_environment()
+            UCX_NET_DEVICES="lo", UCX_TLS="tcp", DISAGG_WORKER_TOKEN=TOKEN, **self._settings.to_environment()
         )
         with self._log.open("ab") as log:
             self.process = subprocess.Popen(
@@ -63,7 +66,7 @@ class Member(Client):
         """As a router would."""
         leg = {"attempt": attempt or uuid.uuid4().hex, "response_id": "direct", "router": "test"}
         body = leg | {"incarnation": self.status()["incarnation"], "tokens": tokens} | fields
-        return Leg(self.url, "POST", route, body)
+        return Leg(self.url, "POST", route, body, WITH_TOKEN)
 
     def as_source(self):
         return {"name": self.name, "url": self.proxy.url, "incarnation": self.status()["incarnation"]}
@@ -79,7 +82,7 @@ class Rig(Client):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         self._model, self._spec = folder, spec
-        self.members, self._routers = [], []
+        self.members, self._routers, self.expects_tracebacks = [], [], False
         for index, role in enumerate(roles):
             own = parse(manifest(folder, **spec | (variants or {}).get(index, {}))).spec
             self._add_worker(own, role, f"{role}-{roles[:index].count(role)}", len(roles))
@@ -91,7 +94,9 @@ class Rig(Client):
 
     def _add_worker(self, spec, role, name, workers):
         def settings(port):
-            return worker_settings(spec, role, name=name, port=port, local_workers=workers)
+            return worker_settings(
+                spec, role, name=name, port=port, local_ranks=workers * spec.workers(role).tensor_parallel
+            )
 
         member = Member("disagg_worker", settings, self._log)
         member.proxy = Proxy(member.port)
@@ -124,6 +129,14 @@ class Rig(Client):
         self.wait(lambda: member.status().get("reached"), 180)
         self.wait_whole()
 
+    def through(self, ctx, gen, prompt, count=12):
+        """The tokens from this very pair."""
+        attempt = uuid.uuid4().hex
+        prefill = ctx.open_leg("/prefill", prompt, attempt)
+        tokens = gen.open_leg("/generate", prompt, attempt, max_tokens=count, source=ctx.as_source()).tokens()
+        prefill.close()
+        return tokens
+
     def wait_whole(self):
         for router in self._routers:
             router.wait_serving(len(self.members))
@@ -148,7 +161,7 @@ class Rig(Client):
             member.proxy.close()
         log = self.log
         self._folder.cleanup()
-        check_log(log)
+        check_log(log.replace("Traceback", "") if self.expects_tracebacks else log)
 
 
 @contextlib.contextmanager

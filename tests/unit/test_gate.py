@@ -13,7 +13,7 @@ from disagg_worker.scheduling.step import StepResult
 CTX = Peer("ctx-0", "", "ctx's incarnation")
 
 
-def gated(target, timeout=10, blocks=64, batch=8, skip=True):
+def gated(target, timeout=10, blocks=64, batch=8, skip=True, ranks=1):
     limits = Limits(
         blocks=blocks,
         block_size=4,
@@ -22,6 +22,7 @@ def gated(target, timeout=10, blocks=64, batch=8, skip=True):
         max_batch_size=batch,
         max_batch_tokens=64,
         blocks_per_read=1,
+        ranks=ranks,
         peer_timeout=10**6,
     )
     wanted = FillGate.model_validate({"target": target, "stallTimeoutSeconds": timeout})
@@ -81,6 +82,21 @@ def test_a_finished_read_is_progress_while_others_are_pending():
         scheduler.read_ended(read.id, None, 9 * index + 9)
     scheduler.confirmed("a", 45)
     assert scheduler.plan(45) and not failures(scheduler)
+
+
+@pytest.mark.parametrize("behind", [0, 1])
+def test_a_read_that_ends_on_either_rank_is_progress_and_a_stall_names_the_other(behind):
+    scheduler = gated(1, skip=False, ranks=2)
+    arrive(scheduler, "a", 0, prompt=21)
+    for index, read in enumerate(scheduler.offered("a", Offer([0, 1, 2, 3, 4], Prefilled()), 0)):
+        assert [scheduler.plan(9 * index + delay) for delay in (0, 0, 9)] == [None] * 3
+        scheduler.read_ended(read.id, None, 9 * index + 9, 1 - behind)
+    assert [type(event).__name__ for _, event in scheduler.events] == [
+        "Subscribe"
+    ]  # no release, and no stall
+    for now in (45, 45, 55):
+        scheduler.plan(now)
+    assert f"gen-0 rank {behind}:" in failures(scheduler)["a"].message
 
 
 def test_an_abandoned_read_keeps_the_gate_shut_and_its_ctx_is_blamed():

@@ -2,13 +2,14 @@
 
 import json
 
+import jsonschema
 import pytest
 import yaml
 from typer.testing import CliRunner
 
 from disagg_cli.main import app
 from disagg_core.settings import WorkerSettings
-from disagg_operator import crd
+from disagg_operator import generate
 from tests.support.processes import ROOT
 from tests.support.up import manifest
 
@@ -30,7 +31,7 @@ def gen_pod(**spec):
 
 
 def test_the_generated_files_are_fresh():
-    stale = [path for path, text in crd.files().items() if (ROOT / path).read_text() != text]
+    stale = [path for path, text in generate.files().items() if (ROOT / path).read_text() != text]
     assert not stale, "run `make generate`"
 
 
@@ -122,3 +123,59 @@ def test_a_users_text_is_not_expanded_by_kubernetes():
 
 def test_a_change_to_the_router_replaces_no_worker():
     assert gen_pod(router={"maxRetries": 9}) == gen_pod()
+
+
+def test_ranks_get_a_gpu_each_and_shared_memory():
+    pod = gen_pod(device="cuda", gen={"tensorParallel": 4})
+    assert pod["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": 4}
+    assert {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "4Gi"}} in pod["volumes"]
+
+
+@pytest.mark.parametrize(("path", "added"), [("/cache", True), ("/models/kv", False), ("/own/kv", False)])
+def test_a_disk_connector_gets_a_volume_unless_its_folder_is_on_one(path, added):
+    own = {
+        "spec": {"containers": [{"name": "worker", "volumeMounts": [{"name": "own", "mountPath": "/own"}]}]}
+    }
+    cache = {"connector": {"name": "disk", "options": {"path": path}}}
+    mounts = gen_pod(gen={"kvCache": cache, "podTemplate": own})["containers"][0]["volumeMounts"]
+    assert ({"name": "kv-cache", "mountPath": path} in mounts) == added
+
+
+def test_the_fence_leaves_open_only_the_port_that_takes_no_orders():
+    children = rendered()
+    family, anyone = children["NetworkPolicy", "tiny-workers"]["spec"]["ingress"]
+    ports = {port["name"]: port["containerPort"] for port in gen_pod()["containers"][0]["ports"]}
+    assert family == {"from": [{"podSelector": {"matchLabels": {"disagg.dev/deployment": "tiny"}}}]}
+    assert anyone == {"ports": [{"protocol": "TCP", "port": ports["status"]}]}
+    pods = [
+        child["spec"]["template"]["spec"] for (kind, _), child in children.items() if kind == "Deployment"
+    ]
+    assert [pod["automountServiceAccountToken"] for pod in pods] == [False] * 3
+
+
+@pytest.mark.parametrize(
+    ("template", "words"),
+    [
+        (
+            {"metadata": {"labels": {"disagg.dev/deployment": "other"}}},
+            "metadata.labels: disagg.dev/deployment",
+        ),
+        ({"metadata": {"namespace": "kube-system"}}, "metadata.namespace"),
+        ({"metadata": {"ownerReferences": []}}, "metadata.ownerReferences"),
+        ({"containers": []}, "containers: a pod template has two"),
+    ],
+)
+def test_a_pod_template_that_reaches_beyond_its_pod_is_refused(template, words):
+    result = run("render", manifest("m", gen={"podTemplate": template}))
+    assert (result.exit_code, f"spec.gen.podTemplate.{words}" in result.stderr) == (2, True)
+
+
+def test_the_editors_schema_takes_the_examples_and_refuses_a_typo():
+    [schema] = (json.loads(path.read_text()) for path in (ROOT / "schemas").iterdir())
+    documents = [
+        each for path in (ROOT / "examples").glob("*.yaml") for each in yaml.safe_load_all(path.read_text())
+    ]
+    for document in (each for each in documents if each["kind"] == "DisaggDeployment"):
+        jsonschema.validate(document, schema)
+    for bad in (manifest("m", gen={"replica": 2}), manifest("m", "8b"), manifest("m", device="gpu")):
+        assert not jsonschema.Draft7Validator(schema).is_valid(bad)

@@ -26,6 +26,7 @@ LIMITS = Limits(
     max_batch_size=4,
     max_batch_tokens=4,
     draft_tokens=3,
+    connector=True,
     blocks_per_read=2,
 )
 PICK = st.integers(0, 7)
@@ -59,6 +60,19 @@ class Engine:
                 sampled += [Token(next_token(tokens[: place + 1])) for place in range(end - row.draws, end)]
             self.scheduler.finish(plan, StepResult(sampled), now)
 
+    def end_a_copy(self, index, store, works):
+        """A connector touches the blocks at the last moment that it may."""
+        copy = pick(self.scheduler.tier.pending.values(), index)
+        filled = 0
+        for key, block in zip(copy.hashes, copy.blocks, strict=True):
+            if copy.saving:
+                store[key] = list(self.memory[block])
+            else:
+                found = works and key in store and copy.blocks[filled] == block
+                self.memory[block] = list(store[key]) if found else ["torn"] * BLOCK
+                filled += bool(found)
+        self.scheduler.copy_ended(copy.id, filled, 0)
+
     def events(self):
         events, self.scheduler.events = self.scheduler.events, []
         return events
@@ -73,6 +87,7 @@ class Pair(RuleBasedStateMachine):
         self.ctx, self.gen = Engine("ctx"), Engine("gen")
         self.tokens, self.limits, self.ended = {}, {}, Counter()
         self.leases, self.offers, self.releases, self.reads = set(), [], [], {}
+        self.store, self.subscribed = {}, set()
 
     @rule(prompt=st.lists(st.integers(0, 1), min_size=1, max_size=9), output=st.integers(1, 5), local=PICK)
     def arrive(self, prompt, output, local):
@@ -101,6 +116,7 @@ class Pair(RuleBasedStateMachine):
                     self.end(name)
 
     def subscribe(self, name, request):
+        self.subscribed.add(name)
         if self.gen.scheduler.sequences[name].source == self.ctx.peer:
             self.leases.add(name)
             prefill = Prefill(id=name, tokens=self.tokens[name][:-1], first_block=request.first_block)
@@ -144,6 +160,12 @@ class Pair(RuleBasedStateMachine):
         self.gen.scheduler.read_ended(read.id, None if outcome else "broken", self.now)
         self.step_gen()
 
+    @rule(index=PICK, works=PICK, on_gen=st.booleans())
+    def end_a_copy(self, index, works, on_gen):
+        if (engine := self.gen if on_gen else self.ctx).scheduler.tier.pending:
+            engine.end_a_copy(index, self.store, works)
+            self.step_gen()
+
     @precondition(lambda self: self.releases)
     @rule()
     def answer_a_release(self):
@@ -174,6 +196,10 @@ class Pair(RuleBasedStateMachine):
 
     @rule()
     def all_goes_well(self):
+        for engine in (self.gen, self.ctx):
+            while engine.scheduler.tier.pending:
+                engine.end_a_copy(0, self.store, True)
+            self.step_gen()
         self.step_ctx()
         self.deliver_offers()
         while self.reads:
@@ -191,14 +217,15 @@ class Pair(RuleBasedStateMachine):
             holders = Counter(block for sequence in sequences for block in sequence.blocks)
             for sequence in sequences:
                 assert all(holders[block] == 1 for block in sequence.blocks[sequence.published :])
-            assert len({*holders, *written}) == counts.active + counts.leased + counts.quarantined
+            copied = [block for copy in engine.scheduler.tier.pending.values() for block in copy.blocks]
+            assert len({*holders, *written, *copied}) == counts.active + counts.leased + counts.quarantined
             assert min(counts.model_dump().values()) >= 0
 
     def teardown(self):
         """Once faults stop, every request ends, once, and nothing is held."""
         for _ in range(20 * len(self.tokens)):
             for name, sequence in list(self.gen.scheduler.sequences.items()):
-                if sequence.source and sequence.blocks and name not in self.leases:
+                if sequence.source and name in self.subscribed and name not in self.leases:
                     self.abort(name)  # its subscription has closed
             self.all_goes_well()
         assert self.ended == Counter(self.tokens.keys())

@@ -8,7 +8,14 @@ from disagg_core.spec import Spec
 from disagg_core.supervision.observation import Ending, Observation, Replica
 from disagg_core.supervision.policy import decide, releases
 from disagg_core.supervision.status import Status
-from disagg_core.worker_status import Fault, GateFailure, GateStatus, Quarantine, WorkerStatus
+from disagg_core.worker_status import (
+    ConnectorStatus,
+    Fault,
+    GateFailure,
+    GateStatus,
+    Quarantine,
+    WorkerStatus,
+)
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
 
@@ -136,3 +143,21 @@ def test_a_rollout_is_reconciling_and_a_lost_ctx_only_degrades():
     assert supervisor.verdict[:2] == ("Degraded", "Ready")
     supervisor.turn(2, rolling=True)
     assert supervisor.verdict == ("Ready", "Reconciling", "RollingOut")
+
+
+def test_a_slow_link_is_warned_of_once_and_its_rate_is_rewritten_only_when_it_moves():
+    def turn(now, seconds):
+        gen = replica("gen", kv_tokens_read=8000, kv_bytes_read=8 * 10**6, kv_read_seconds=seconds)
+        supervisor.turn(now, gen=gen, ctx=replica("ctx", computed_tokens=8000, compute_seconds=3))
+        return supervisor.status.kv_bytes_per_second, supervisor.events
+
+    supervisor = Supervisor()
+    assert [turn(0, 1), turn(1, 4), turn(2, 4.2)] == [(8e6, ["Ready"]), (2e6, ["SlowTransfer"]), (2e6, [])]
+    assert "2000 tokens/s against 2667" in supervisor.status.advisories[0].message
+    assert turn(3, 1) == (8e6, []) and not supervisor.status.advisories
+
+
+def test_a_connector_that_is_off_shows_in_the_status():
+    supervisor, off = Supervisor(), ConnectorStatus(name="disk", state="Off", problem="It failed.")
+    supervisor.turn(0, ctx=replica("ctx", connector=off))
+    assert (supervisor.events, supervisor.status.phase) == (["ConnectorOff", "Ready"], "Ready")

@@ -1,1 +1,1 @@
-"""A worker: a front process that speaks HTTP, and an engine process that runs the model."""
+"""A worker: a front process that speaks HTTP, and an engine process for each rank of the model."""

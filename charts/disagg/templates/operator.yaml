@@ -1,8 +1,14 @@
 {{- if not (has .Values.device (list "cuda" "cpu")) }}
 {{- fail (printf "device must be cuda or cpu, not %v" .Values.device) }}
 {{- end }}
-{{- $image := printf "%s:%v" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) }}
-{{- $workerImage := printf "%s:%v" .Values.workerImage.repository (.Values.workerImage.tag | default .Chart.AppVersion) }}
+{{- $registry := ternary "" (printf "%s/" (trimSuffix "/" .Values.registry)) (empty .Values.registry) }}
+{{- $image := printf "%s%s:%v" $registry .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) }}
+{{- $workerImage := printf "%s%s:%v" $registry .Values.workerImage.repository (.Values.workerImage.tag | default .Chart.AppVersion) }}
+{{- $secrets := dict "imagePullSecrets" .Values.imagePullSecrets }}
+{{- $defaults := dict "image" $image "workerImage" $workerImage "pullPolicy" .Values.image.pullPolicy "device" .Values.device }}
+{{- $_ := set $defaults "routerPod" (merge (dict) .Values.routers $secrets) }}
+{{- $_ := set $defaults "workerPod" (merge (dict) .Values.workers $secrets) }}
+{{- $_ := set $defaults "ownAccount" (list .Release.Namespace (printf "%s-operator" .Release.Name)) }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -24,6 +30,9 @@ spec:
     spec:
       serviceAccountName: {{ .Release.Name }}-operator
       enableServiceLinks: false
+      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+      nodeSelector: {{ toJson .Values.nodeSelector }}
+      tolerations: {{ toJson .Values.tolerations }}
       securityContext:
         runAsNonRoot: true
         runAsUser: 65532
@@ -34,16 +43,15 @@ spec:
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           command: [python, -m, disagg_operator]
           env:
-            - {name: DISAGG_IMAGE, value: {{ $image | quote }}}
-            - {name: DISAGG_WORKER_IMAGE, value: {{ $workerImage | quote }}}
-            - {name: DISAGG_PULL_POLICY, value: {{ .Values.image.pullPolicy | quote }}}
-            - {name: DISAGG_DEVICE, value: {{ .Values.device | quote }}}
+            - {name: DISAGG_DEFAULTS, value: {{ toJson $defaults | quote }}}
+            - {name: DISAGG_METRICS_PORT, value: "8081"}
             - {name: DISAGG_NAMESPACE, value: {{ .Values.watchNamespace | quote }}}
             - {name: DISAGG_LIVENESS_URL, value: "http://0.0.0.0:8080/live"}
             - name: POD_ID # or kopf looks the user up
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
           ports:
             - {name: http, containerPort: 8080}
+            - {name: metrics, containerPort: 8081}
           startupProbe:
             httpGet: {path: /live, port: http}
             periodSeconds: 1

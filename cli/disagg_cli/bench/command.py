@@ -9,6 +9,7 @@ import typer
 from rich.progress import Progress
 
 from disagg_cli.terminal import DEFAULT_URL, base_url, console, fail
+from disagg_core.credentials import API_KEY
 
 _DEFAULT_CONCURRENCY = 8
 _ROUNDS = 4
@@ -47,7 +48,7 @@ def bench(
     ignore_eos: Annotated[bool, _option("Load", "Turn it off for a server that refuses the field.")] = True,
     seed: Annotated[int | None, _option("Load", "By default a new one, so that no prompt is cached.")] = None,
     model: Annotated[str | None, typer.Option(help="By default, the server's first.")] = None,
-    api_key: Annotated[str | None, typer.Option(envvar="DISAGG_API_KEY", help="A bearer token.")] = None,
+    api_key: Annotated[str | None, typer.Option(envvar=API_KEY, help="A bearer token.")] = None,
     wait: Annotated[float, typer.Option(min=0, help="Seconds to wait for the server to be ready.")] = 0,
     timeout: Annotated[
         float, typer.Option(min=0, help="Seconds of silence that fail a request. 0: none.")

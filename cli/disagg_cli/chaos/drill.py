@@ -37,11 +37,10 @@ class _Failed(Exception):
 
 
 async def run(manifest: DisaggDeployment, plan: Plan, log: int, console: Console) -> int:
-    manifest = amended(manifest, {"model": {"dtype": "float32"}})
+    manifest = amended(manifest, {"model": {"dtype": "float32"}, "router": {"apiKeySecretRef": None}})
     # The judge shares nothing with the drill: no transfer, and no cache.
-    judge = amended(
-        manifest, {"ctx": {"replicas": 0}, "gen": {"replicas": 1, "kvCache": {"prefixCaching": False}}}
-    )
+    alone = {"replicas": 1, "speculativeTokens": 0, "kvCache": {"prefixCaching": False, "connector": None}}
+    judge = amended(manifest, {"ctx": {"replicas": 0}, "gen": alone})
     subject = amended(manifest, {"recovery": {"maxRestarts": 2**31 - 1}})
     recovery, router, code = manifest.spec.recovery, manifest.spec.router, EXIT_FAILED
     each_try = router.queue_timeout_seconds + recovery.stall_timeout_seconds + recovery.peer_timeout_seconds
@@ -84,10 +83,12 @@ class _Drill:
         return cases
 
     async def perform(self, deployment: LocalDeployment, cases: list[Case]) -> None:
-        rounds, timeout = max(1, self._plan.faults), deployment.spec.recovery.peer_timeout_seconds
+        rounds = max(1, self._plan.faults)
         leaks: dict[str, int] = {}
         for number in range(rounds):
-            fault = choose_fault(deployment.workers, self._chance, timeout) if self._plan.faults else None
+            fault = (
+                choose_fault(deployment.workers, self._chance, deployment.spec) if self._plan.faults else None
+            )
             await self._round(deployment, cases[number::rounds], fault, f"{number + 1}/{rounds}")
             # After every round, since the next fault may take a leak away with its worker.
             leaks |= await self._held_blocks(deployment)

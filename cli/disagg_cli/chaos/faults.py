@@ -5,12 +5,13 @@ import contextlib
 import random
 import signal
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, cast
 
 import psutil
 
 from disagg_cli.local.deployment import TURN_SECONDS
 from disagg_cli.local.slot import Slot
+from disagg_core.spec import Role, Spec
 
 
 @dataclass(frozen=True)
@@ -18,19 +19,22 @@ class Fault:
     victim: Slot
     action: Literal["kill", "freeze", "pause"]
     """A freeze lasts until the supervisor acts. A pause ends, so what was held up arrives late."""
-    engine_only: bool
+    rank: int | None
+    """The one whose engine it strikes, or None for the whole worker."""
     pause_seconds: float
 
     @property
     def kind(self) -> str:
-        return f"{self.action} {self.victim.component.upper()}{' engine' if self.engine_only else ''}"
+        return f"{self.action} {self.victim.component.upper()}{' engine' if self.rank is not None else ''}"
 
     async def strike(self) -> None:
         """Returns once the fault is over, or its victim has been replaced."""
         while not (status := self.victim.worker) or status.state != "Serving":
             await asyncio.sleep(TURN_SECONDS)
         run, processes = self.victim.run, []
-        for pid in status.engine_pids if self.engine_only else [status.pid, *status.engine_pids]:
+        for pid in (
+            [status.pid, *status.engine_pids] if self.rank is None else [status.engine_pids[self.rank]]
+        ):
             with contextlib.suppress(psutil.NoSuchProcess):
                 processes.append(psutil.Process(pid))  # which knows if its id is reused
         _send(processes, signal.SIGKILL if self.action == "kill" else signal.SIGSTOP)
@@ -42,10 +46,12 @@ class Fault:
             await asyncio.sleep(TURN_SECONDS)
 
 
-def choose_fault(workers: list[Slot], chance: random.Random, peer_timeout: float) -> Fault:
+def choose_fault(workers: list[Slot], chance: random.Random, spec: Spec) -> Fault:
     actions: list[Literal["kill", "freeze", "pause"]] = ["kill", "freeze", "pause"]
-    pause = chance.uniform(0.2, 1.5) * peer_timeout
-    return Fault(chance.choice(workers), chance.choice(actions), chance.random() < 0.5, pause)
+    pause = chance.uniform(0.2, 1.5) * spec.recovery.peer_timeout_seconds
+    victim, action, draw = chance.choice(workers), chance.choice(actions), chance.random()
+    rank = int(2 * draw * spec.workers(cast(Role, victim.component)).tensor_parallel) if draw < 0.5 else None
+    return Fault(victim, action, rank, pause)
 
 
 def _send(processes: list[psutil.Process], number: int) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import secrets
 import signal
 from collections.abc import AsyncIterator
 from datetime import UTC, datetime
@@ -33,6 +34,7 @@ class LocalDeployment:
         name, roles = manifest.metadata.name, list[Role](["ctx", "gen"])
         places = [(role, number) for role in roles for number in range(spec.initial_replicas(role))]
         self.workers: list[Slot] = []
+        ranks, token = [spec.workers(role).tensor_parallel for role, _ in places], secrets.token_hex(32)
         for index, (role, number) in enumerate(places):
             self._ports.append(reserve_port())
             settings = worker_settings(
@@ -42,13 +44,13 @@ class LocalDeployment:
                 host=HOST,
                 port=self._ports[-1].getsockname()[1],
                 transfers=spec.initial_replicas("ctx") > 0,
-                local_index=index,
-                local_workers=len(places),
+                local_index=sum(ranks[:index]),
+                local_ranks=sum(ranks),
             )
-            self.workers.append(Slot(role, settings, log))
+            self.workers.append(Slot(role, settings, token, log))
         port, urls = self._ports[0].getsockname()[1], [worker.url for worker in self.workers]
         routing = router_settings(spec, name=f"{name}-router", host=HOST, port=port, worker_urls=urls)
-        self.router = Slot("router", routing, log)
+        self.router = Slot("router", routing, token, log)
         self.url = self.router.url
         self._slots = [*self.workers, self.router]
 

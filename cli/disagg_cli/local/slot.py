@@ -11,7 +11,7 @@ import uuid
 
 import aiohttp
 
-from disagg_core import process
+from disagg_core import credentials, process
 from disagg_core.deadline import ProgressDeadline
 from disagg_core.errors import Reason
 from disagg_core.fetch import fetch_status
@@ -40,14 +40,14 @@ def reserve_port(port: int = 0) -> socket.socket:
 
 
 class Slot:
-    def __init__(self, component: Component, settings: Settings, log: int | None) -> None:
+    def __init__(self, component: Component, settings: Settings, token: str, log: int | None) -> None:
         self.component = component
         self.name = settings.name
         self.url = f"http://{HOST}:{settings.port}"
         self.worker: WorkerStatus | None = None
         self.router: RouterStatus | None = None
         self.run = ""
-        self._settings, self._log = settings, log
+        self._settings, self._token, self._log = settings, token, log
         self._child: subprocess.Popen[bytes] | None = None
         self._incarnation: str | None = None
         self._liveness = ProgressDeadline(_STARTUP_SECONDS)
@@ -60,7 +60,8 @@ class Slot:
     def start(self) -> None:
         module = "disagg_router" if self.component == "router" else "disagg_worker"
         environment = self._settings.to_environment() | {
-            "UCX_NET_DEVICES": os.environ.get("UCX_NET_DEVICES", "lo")
+            "UCX_NET_DEVICES": os.environ.get("UCX_NET_DEVICES", "lo"),
+            credentials.WORKER_TOKEN: self._token,
         }
         # In a session of its own, so that Ctrl-C reaches only the supervisor, which stops things in order.
         self._child = subprocess.Popen(

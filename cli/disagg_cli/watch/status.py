@@ -10,6 +10,7 @@ from rich.text import Text
 
 from disagg_cli.terminal import describe_result
 from disagg_cli.watch.source import Snapshot, open_source
+from disagg_core.supervision.advisories import advisories, transfer_rate
 from disagg_core.worker_status import GateStatus, WorkerStatus
 
 _COLOURS = {"Ready": "green", "Succeeded": "green", "Serving": "green", "Failed": "red", "Stalled": "red"}
@@ -56,6 +57,9 @@ def view(snapshot: Snapshot) -> RenderableType:
         notes += [
             worker.fault.about(worker.name) for worker in router.workers if worker.fault
         ] + router.mismatches
+        notes += [warning.message for warning in advisories(router.workers)]
+        if rate := transfer_rate(router.workers):
+            parts.append(Text(f"KV is read at {rate / 1e6:.0f} MB/s."))
     if result:
         parts.append(Text(describe_result(result)))
     return Group(*parts, *(Text(note, "red") for note in notes))

@@ -53,3 +53,8 @@ class Observation:
     def ready(self, component: Component, *, current: bool = False) -> int:
         replicas = self.current if current else self.replicas
         return sum(replica.ready and replica.component == component for replica in replicas)
+
+    @property
+    def serves_outdated(self) -> bool:
+        """Whether a GEN of an earlier revision serves, and none of this one."""
+        return bool(self.ready("router") and self.ready("gen") and not self.ready("gen", current=True))

@@ -6,6 +6,7 @@ from typing import NamedTuple, get_args
 
 from disagg_core.errors import Reason
 from disagg_core.spec import COMPONENTS, Component, Spec
+from disagg_core.supervision.advisories import advisories, transfer_rate
 from disagg_core.supervision.blame import Charge, charges
 from disagg_core.supervision.fill import overall_fill
 from disagg_core.supervision.health import Verdict, health, obstacle
@@ -82,6 +83,7 @@ class _Turn:
         else:
             self.decision.restarts = [charge for charge in charged if self._due(spec, charge)]
             self._report_obstacle()
+            self._advise()
             self._conclude(health(spec, self.seen, status, self.before))
 
     def note(self, worker: str | None, fault: Fault) -> Fault:
@@ -146,6 +148,21 @@ class _Turn:
         if blocked and not (self.status.last_fault and condition and condition.reason == blocked[1].reason):
             self.note(*blocked)
 
+    def _advise(self) -> None:
+        """Each is said once and keeps its first words, so that figures which drift cause no writes."""
+        status, workers = self.status, self.seen.statuses
+        rate, shown = transfer_rate(workers), status.kv_bytes_per_second or 0
+        if rate and abs(rate - shown) > shown / 4:
+            status.kv_bytes_per_second = round(rate)
+        known, found = (
+            {each.reason: each for each in status.advisories},
+            {a.reason: a for a in advisories(workers)},
+        )
+        for reason in found.keys() - known.keys():
+            self._event(reason, found[reason].message, warning=True)
+        unheard = any(r.component != "router" and r.run and not r.status for r in self.seen.current)
+        status.advisories = [a for reason, a in (found | known).items() if reason in found or unheard]
+
     def _follow_fill(self) -> None:
         old = self.status.fill_gate
         fill = self.status.fill_gate = overall_fill(self.seen, old)
@@ -159,6 +176,8 @@ class _Turn:
             self._event("FillGateOpened", f"The fill gate opened with {fill.target} requests.")
 
     def _conclude(self, verdict: Verdict) -> None:
+        if verdict.reason not in ("Serving", "RollingOut") and self.seen.serves_outdated:
+            verdict = verdict._replace(message=f"{verdict.message} The previous revision is still serving.")
         status, earlier = self.status, {condition.type: condition for condition in self.before.conditions}
         if verdict.phase in ("Failed", "Succeeded"):
             self._event(verdict.phase, verdict.message, warning=verdict.phase == "Failed")

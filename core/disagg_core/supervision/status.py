@@ -45,6 +45,11 @@ class Incident(Record):
     """Against the budget. One that does not is kept while its run can be seen, so that it is counted once."""
 
 
+class Advisory(Record):
+    reason: str
+    message: str
+
+
 class Fill(GateStatus):
     """All gates together."""
 
@@ -63,6 +68,9 @@ class Status(Record):
     """Since the spec last changed."""
     last_fault: LastFault | None = None
     fill_gate: Fill | None = None
+    kv_bytes_per_second: int | None = None
+    """As GEN measures its reads. It is rewritten only when it has changed by a quarter."""
+    advisories: list[Advisory] = Field(default_factory=list)
     incidents: list[Incident] = Field(default_factory=list)
 
     @property

@@ -23,6 +23,8 @@ def error_body(error: RequestError) -> Json:
 def error_headers(error: RequestError) -> dict[str, str]:
     if error.final:
         return {"x-should-retry": "false"}
+    if error.code is Code.INVALID_API_KEY:
+        return {"www-authenticate": "Bearer"}
     return {"retry-after": "1"} if error.code is Code.OVERLOADED else {}
 
 

@@ -12,12 +12,23 @@ from disagg_core.wire import HEARTBEAT_SECONDS, Failure
 from disagg_router.workers.placement import Need, Pair, Placement, Room
 from disagg_router.workers.pool import Pool
 
+_LOOK_SECONDS = 1
+
+
+class ModelReplaced(RequestError):
+    """A rollout has taken away the tokenizer that a waiting request was prepared with."""
+
 
 class Dispatcher:
     def __init__(self, settings: RouterSettings, pool: Pool) -> None:
         self.settings = settings
         self.pool = pool
-        self._placement = Placement(settings.disaggregated, settings.local_prefill_fallback)
+        self.placement = Placement(
+            settings.disaggregated,
+            settings.local_prefill_fallback,
+            settings.policy,
+            settings.local_prefill_max_tokens,
+        )
         self._queue: OrderedDict[asyncio.Future[Pair | Failure], Need] = OrderedDict()
         self._admitted = 0
         pool.on_change = self._on_heartbeat
@@ -30,12 +41,12 @@ class Dispatcher:
         """Raises unless a request could be served."""
         if failure := self.pool.gates.failure:
             raise RequestError(failure.code, failure.message)
-        if room := self._placement.room(self.pool.workers, time.monotonic()):
+        if room := self.placement.room(self.pool.workers, time.monotonic()):
             return room
         raise RequestError(Code.NO_WORKERS, f"No worker can serve now. {self.pool.why_not()}")
 
     def check_space(self, choices: int) -> None:
-        places = sum(gen.places for gen in self._placement.usable(self.pool.workers))
+        places = sum(gen.places for gen in self.placement.usable(self.pool.workers))
         if self._admitted + choices > places + self.settings.max_queued_requests:
             problem = (
                 f"There is no space for {choices} more among {self._admitted} running and waiting choices. "
@@ -62,13 +73,15 @@ class Dispatcher:
         self._queue.move_to_end(ticket, last=after is None)
         try:
             self._advance()
+            since = time.monotonic()
             while not ticket.done():
-                gated = self.pool.gates.closed  # then the gate's own clock bounds the wait
-                await asyncio.wait(
-                    [ticket], timeout=HEARTBEAT_SECONDS if gated else self.settings.queue_timeout
-                )
-                if not (ticket.done() or gated or self.pool.gates.closed):
+                self._check_not_replaced(need)
+                if self.pool.gates.closed:  # then the gate's own clock bounds the wait
+                    since = time.monotonic()
+                left = since + self.settings.queue_timeout - time.monotonic()
+                if left <= 0 and not self.pool.gates.closed:
                     raise self._timed_out(need, after)
+                await asyncio.wait([ticket], timeout=min(_LOOK_SECONDS, max(left, HEARTBEAT_SECONDS)))
             if isinstance(answer := ticket.result(), Failure):
                 raise RequestError(answer.code, answer.message)
             yield answer
@@ -92,25 +105,30 @@ class Dispatcher:
             return
         workers, now = self.pool.workers, time.monotonic()
         placed: list[asyncio.Future[Pair | Failure]] = []
-        free = sum(max(0, gen.places - gen.legs) for gen in self._placement.usable(workers))
+        free = sum(max(0, gen.places - gen.legs) for gen in self.placement.usable(workers))
         for ticket, need in self._queue.items():
             if len(placed) == free:
                 break
-            if pair := self._placement.choose(need, workers, now):
+            if pair := self.placement.choose(need, workers, now):
                 pair.gen.legs += 1
-                pair.gen.last_chosen = time.monotonic()
-                if pair.ctx:
-                    pair.ctx.last_chosen = time.monotonic()
+                for worker in filter(None, pair):
+                    worker.last_chosen = time.monotonic()
+                    self.placement.note(worker, need)
                 ticket.set_result(pair)
                 placed.append(ticket)
         for ticket in placed:
             del self._queue[ticket]
 
+    def _check_not_replaced(self, need: Need) -> None:
+        tokenizers = {gen.model.identity.tokenizer for gen in self.placement.usable(self.pool.workers)}
+        if tokenizers and need.tokenizer not in tokenizers and not need.fingerprint:
+            raise ModelReplaced(Code.NO_WORKERS, "The model was replaced before every choice had begun.")
+
     def _timed_out(self, need: Need, after: Failure | None) -> RequestError:
         waited = f"within {self.settings.queue_timeout:g} s (spec.router.queueTimeoutSeconds)."
         if after:
             return RequestError(after.code, f"{after.message} No worker could take over {waited}")
-        if self._placement.candidates(need, self.pool.workers):
+        if self.placement.candidates(need, self.pool.workers):
             return RequestError(Code.OVERLOADED, f"No place on a GEN worker came free {waited}")
         return RequestError(
             Code.NO_WORKERS, f"No worker could take the request {waited} {self.pool.why_not()}"

@@ -4,10 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from disagg_core.spec import Policy
 from disagg_core.worker_status import LoadedModel
+from disagg_router.workers.prefixes import block_marks
 from disagg_router.workers.remote import Remote
 
 _LATE_SECONDS = 1  # a worker this silent may be frozen, so it is the last choice
+_LEAST_SHARE = 1 / 3  # of a prompt, that a worker must hold for it to be worth going there
+_OVERLOAD = 1.25, 3  # times the mean load, and so many requests more
 
 
 @dataclass(frozen=True)
@@ -36,12 +40,19 @@ class Need:
     tokenizer: str
     fingerprint: str | None = None
     """Set once a token has been sent, since only the same model may continue it."""
-    known_tokens: int
+    tokens: list[int]
     total_tokens: int
     local: bool = False
     """Whether GEN must prefill, because the prompt's logits are wanted."""
     failed: set[Remote] = field(default_factory=set)
     """The workers that have failed this request, which are its last choice."""
+    _marks: dict[int, list[int]] = field(default_factory=dict)
+
+    def marks(self, worker: Remote) -> list[int]:
+        size = worker.model.identity.block_size
+        if size not in self._marks:
+            self._marks[size] = block_marks(self.tokens, size)
+        return self._marks[size]
 
 
 class Pair(NamedTuple):
@@ -53,6 +64,8 @@ class Pair(NamedTuple):
 class Placement:
     disaggregated: bool
     fallback: bool
+    policy: Policy = "PrefixAware"
+    local_tokens: int = 0
 
     def may_prefill(self, gen: Remote) -> bool:
         """For itself. Behind a closed gate it runs no forward pass."""
@@ -87,14 +100,38 @@ class Placement:
         free = [gen for gen in self.candidates(need, workers) if gen.legs < gen.places]
         if not free:
             return None
-        gen = min(free, key=lambda gen: (not gen.gate_closed, gen in need.failed, _rank(gen, now)))
-        if need.local:
+        if closed := [gen for gen in free if gen.gate_closed]:
+            gen = min(closed, key=lambda gen: _rank(gen, now))
+        else:
+            gen = self._pick(free, need, now)
+        if need.local or (len(need.tokens) <= self.local_tokens and not gen.gate_closed):
             return Pair(gen, None)
         # CTX computes all but the last token. Only a resumed stream can have outgrown every CTX.
-        contexts = [ctx for ctx in _contexts(gen, workers) if 0 < need.known_tokens - 1 <= ctx.max_length]
+        contexts = [ctx for ctx in _contexts(gen, workers) if 0 < len(need.tokens) - 1 <= ctx.max_length]
         if self.may_prefill(gen):
             contexts = [ctx for ctx in contexts if ctx not in need.failed and not _late(ctx, now)]
-        return Pair(gen, min(contexts, key=lambda ctx: (ctx in need.failed, _rank(ctx, now)), default=None))
+        return Pair(gen, self._pick(contexts, need, now) if contexts else None)
+
+    def note(self, worker: Remote, need: Need) -> None:
+        """That it has, or soon will have, these tokens cached."""
+        if self.policy == "PrefixAware":
+            worker.prefixes.add(need.marks(worker), worker.status.blocks.total)
+
+    def _pick(self, workers: list[Remote], need: Need, now: float) -> Remote:
+        factor, margin = _OVERLOAD
+        busiest = factor * sum(worker.load for worker in workers) / len(workers) + margin
+
+        def held(worker: Remote) -> int:
+            if self.policy != "PrefixAware" or worker.load >= busiest:
+                return 0
+            blocks = worker.prefixes.held(marks := need.marks(worker))
+            return blocks if blocks >= _LEAST_SHARE * len(marks) else 0
+
+        def order(worker: Remote) -> tuple[bool, bool, int, int, float]:
+            load = 0 if self.policy == "RoundRobin" else worker.load
+            return worker in need.failed, _late(worker, now), -held(worker), load, worker.last_chosen
+
+        return min(workers, key=order)
 
 
 def _contexts(gen: Remote, workers: Sequence[Remote]) -> list[Remote]:
@@ -109,5 +146,4 @@ def _late(worker: Remote, now: float) -> bool:
 
 
 def _rank(worker: Remote, now: float) -> tuple[bool, int, float]:
-    others = 0 if worker.gate_closed else worker.other_legs  # a gate has one router
-    return _late(worker, now), worker.legs + others, worker.last_chosen
+    return _late(worker, now), worker.load, worker.last_chosen

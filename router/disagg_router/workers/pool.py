@@ -15,6 +15,7 @@ from yarl import URL
 from disagg_core import wire
 from disagg_core.settings import WORKER_PORT, RouterSettings
 from disagg_core.worker_status import Fault, LoadedModel, WorkerStatus, mismatches
+from disagg_router.readiness import Outlook
 from disagg_router.text.vocabulary import Vocabulary
 from disagg_router.workers.gates import Gates
 from disagg_router.workers.remote import Remote
@@ -36,7 +37,9 @@ class Pool:
         self.gates = Gates(settings.gated_workers)
         self._settings = settings
         self._candidates = set(settings.worker_urls)
+        self._resolved = not settings.worker_service
         self._followed: set[str] = set()
+        self._refusing: set[str] = set()  # the addresses that do not take this router's token
         self._workers: dict[str, Remote] = {}
         self._loading: set[str] = set()
         self._departed: dict[str, WorkerStatus] = {}  # the last of each role to stop answering
@@ -54,6 +57,12 @@ class Pool:
         statuses += [last for role, last in self._departed.items() if all(s.role != role for s in statuses)]
         return [status.fault for status in statuses if status.fault]
 
+    def outlook(self) -> Outlook:
+        beyond_us = [worker.status for worker in self.workers if not worker.readable]
+        if self._refusing or any(status.state == "Serving" and status.reached for status in beyond_us):
+            return "others serve"
+        return "none serves" if self._resolved and self._candidates <= self._workers.keys() else "unknown"
+
     def why_not(self) -> str:
         """Why no request can be served."""
         statuses = [worker.status for worker in self.workers]
@@ -61,7 +70,11 @@ class Pool:
         for role in ("gen", "ctx") if self._settings.disaggregated else ("gen",):
             if not any(status.role == role for status in statuses):
                 reasons += [f"No {role.upper()} worker is up.", _last_seen(self._departed.get(role))]
-        if any(worker.status.model and not worker.readable for worker in self.workers):
+        if self._refusing:
+            reasons.append(
+                "A worker refuses this router's token, as it does until both have the same Secret."
+            )
+        if any(self._has_our_model(worker) and not worker.readable for worker in self.workers):
             reasons.append(self._tokenizer_trouble or "The router is loading the tokenizer.")
         return " ".join(filter(None, [*reasons[:8], *mismatches(statuses)[:1]]))
 
@@ -71,9 +84,9 @@ class Pool:
                 for url in self._candidates - self._followed:
                     self._followed.add(url)
                     self._tasks.create_task(self._follow(url))
-                await asyncio.sleep(_DNS_SECONDS)
+                await asyncio.sleep(_DNS_SECONDS if self._resolved else 0)
                 if self._settings.worker_service:
-                    self._candidates = await _resolve(self._settings.worker_service)
+                    self._candidates, self._resolved = await _resolve(self._settings.worker_service), True
 
     async def cancel(self, request_id: str) -> bool:
         """Tells every worker, and says whether any had the request."""
@@ -93,13 +106,15 @@ class Pool:
         timeout = self._settings.peer_timeout
         while url in self._candidates or url in self._workers:
             worker = self._workers.get(url)
-            reached = worker.status.incarnation if worker and worker.readable else None
+            reached = worker.status.incarnation if worker and self._can_use(worker) else None
             body = wire.HEARTBEAT.dump_json(wire.Heartbeat(self.incarnation, reached, self.gates.complete))
+            code = None
             try:
                 async with (
                     asyncio.timeout(timeout),
                     self.session.post(f"{url}/heartbeat", data=body) as answer,
                 ):
+                    code = answer.status
                     status = WorkerStatus.model_validate_json(await answer.read())
             except _UNANSWERED:
                 if worker:
@@ -111,9 +126,21 @@ class Pool:
             else:
                 status.url = url
                 self._heard(status)
+            (self._refusing.add if code == 401 else self._refusing.discard)(url)
             self.on_change()
             await asyncio.sleep(wire.HEARTBEAT_SECONDS)
         self._followed.remove(url)
+        self._refusing.discard(url)
+
+    def _has_our_model(self, worker: Remote) -> bool:
+        return bool(worker.status.model) and self._settings.only_model in (None, worker.model.name)
+
+    def _can_use(self, worker: Remote) -> bool:
+        """This makes its pod ready, and an old one goes. Without the fallback, half a pair is of no use."""
+        if self._settings.local_prefill_fallback or not self._settings.disaggregated:
+            return worker.readable
+        alike = [other for other in self.workers if other.status.fingerprint == worker.status.fingerprint]
+        return worker.readable and {other.status.role for other in alike if other.serving} == {"ctx", "gen"}
 
     def _heard(self, status: WorkerStatus) -> None:
         known = self._workers.get(status.url)
@@ -122,7 +149,7 @@ class Pool:
         worker = self._workers.setdefault(status.url, Remote(status))
         worker.status, worker.heard, worker.reachable = status, time.monotonic(), True
         worker.other_legs = max(0, status.requests - worker.legs)
-        if status.model:
+        if status.model and self._has_our_model(worker):
             tokenizer = status.model.identity.tokenizer
             worker.readable = tokenizer in self.vocabularies
             if not worker.readable and tokenizer not in self._loading:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from disagg_core.errors import ROLE_FAILED
 from disagg_core.wire import Failure, Peer
 from disagg_core.worker_status import LoadedModel, WorkerStatus
+from disagg_router.workers.prefixes import Prefixes
 
 
 @dataclass(eq=False)
@@ -15,12 +16,13 @@ class Remote:
     reachable: bool = True
     """Whether the last heartbeat was answered."""
     readable: bool = False
-    """Whether the router has its tokenizer."""
+    """Whether it has the router's model, and the router has its tokenizer."""
     legs: int = 0
     """From this router."""
     other_legs: int = 0
     """From other routers, at the last heartbeat."""
     last_chosen: float = 0.0
+    prefixes: Prefixes = field(default_factory=Prefixes)
     gate_failures: int = 0
     """How many the router has acted on."""
     open_legs: set[Callable[[Failure], None]] = field(default_factory=set)
@@ -57,6 +59,10 @@ class Remote:
     @property
     def max_length(self) -> int:
         return min(self.model.max_length, self.pool_tokens)
+
+    @property
+    def load(self) -> int:
+        return self.legs + (0 if self.gate_closed else self.other_legs)  # a gate has one router
 
     @property
     def places(self) -> int:

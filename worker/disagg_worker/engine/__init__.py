@@ -1,1 +1,1 @@
-"""The engine process, which wires the scheduler, the model and transfers together."""
+"""The engine processes, which wire the scheduler, the model, transfers and ranks together."""

@@ -1,4 +1,4 @@
-"""The engine process. Its front starts it with a socket's descriptor and the worker's incarnation."""
+"""The engine process of one rank. Its front starts it with its `Seat`."""
 
 import faulthandler
 import gc
@@ -7,37 +7,43 @@ import os
 import signal
 import sys
 import threading
+import time
 
 from disagg_core import process
 from disagg_core.errors import Reason, WorkerError
 from disagg_core.settings import WorkerSettings
 from disagg_core.worker_status import Fault
 from disagg_worker.engine.channel import Channel
+from disagg_worker.engine.messages import Seat
 
 log = logging.getLogger(__name__)
 
 _STACK_BYTES = 128 * 2**20
+_BYSTANDER_SECONDS = 3
 
 
 def main() -> None:
     settings = WorkerSettings.from_environment()
-    process.begin(f"{settings.name}/engine")
+    seat = Seat.model_validate_json(sys.argv[1])
+    process.begin(f"{settings.name}/{seat.rank}")
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     for number in (signal.SIGINT, signal.SIGTERM):  # the front drains, and then ends this process
         signal.signal(number, signal.SIG_IGN)
     # llguidance recurses as deep as a grammar does. This is many times the stack that the router tries it on.
     threading.stack_size(_STACK_BYTES)
-    channel = Channel(int(sys.argv[1]))
+    channel = Channel(seat)
     try:
         from disagg_worker.engine.startup import start  # slow, so the front hears of a failure in it too
 
-        engine = start(settings, sys.argv[2], channel)
+        engine = start(settings, seat, channel)
         gc.freeze()  # a full collection over torch's and transformers' objects would pause every stream
         engine.run()
     except WorkerError as error:
         channel.send(Fault(reason=error.reason, message=error.message))
     except Exception as error:
+        if type(error).__name__ == "RankLost":  # the front names the rank that went first, and ends this one
+            time.sleep(_BYSTANDER_SECONDS)
         log.exception("The engine failed.")
         out_of_memory = type(error).__name__ in ("OutOfMemoryError", "MemoryError")
         reason = Reason.OUT_OF_MEMORY if out_of_memory else Reason.CRASHED

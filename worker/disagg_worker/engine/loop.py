@@ -1,10 +1,11 @@
-"""The engine loop: take commands, run a step, report. It waits on nothing but its own inbox."""
+"""Rank 0's loop: take commands, run a step, report. Between steps it waits on nothing but its own inbox."""
 
 import time
 from typing import NoReturn
 
 from disagg_core.errors import Code
 from disagg_core.wire import HEARTBEAT_SECONDS, Failure, Generate
+from disagg_core.worker_status import Activity, ConnectorStatus
 from disagg_worker.engine.channel import Channel
 from disagg_worker.engine.grammars import Grammars
 from disagg_worker.engine.messages import (
@@ -12,17 +13,18 @@ from disagg_worker.engine.messages import (
     ArmGate,
     Command,
     Confirmed,
-    Counters,
     EndLease,
     Offered,
     Report,
     StartPrefill,
 )
+from disagg_worker.engine.ranks import Abandon, Leader, News, Start
 from disagg_worker.engine.step import Steps
 from disagg_worker.scheduling.gated import GatedScheduler
 from disagg_worker.scheduling.scheduler import Scheduler
 from disagg_worker.scheduling.sequence import Generation, Matcher, Prefill
-from disagg_worker.transfer.interface import RemoteRead, Transfers
+from disagg_worker.scheduling.step import StepPlan
+from disagg_worker.transfer.interface import ConnectorCopy, Ended, RemoteRead
 
 
 class Engine:
@@ -30,45 +32,65 @@ class Engine:
         self,
         channel: Channel,
         scheduler: Scheduler,
-        steps: Steps,
+        ranks: Leader,
         grammars: Grammars,
-        reads: Transfers[RemoteRead] | None,
+        fingerprint: str,
+        connector: str | None,
     ) -> None:
-        self._channel = channel
-        self._scheduler = scheduler
-        self._steps = steps
-        self._grammars = grammars
-        self._reads = reads
+        self._channel, self._scheduler, self._ranks, self._grammars = channel, scheduler, ranks, grammars
+        self._steps, self._fingerprint = Steps(ranks), fingerprint
         self._gate = scheduler.gate if isinstance(scheduler, GatedScheduler) else None
-        self._counters = Counters(fill_gate=self._gate.status if self._gate else None)
+        self._activity = Activity(
+            fill_gate=self._gate.status if self._gate else None,
+            connector=ConnectorStatus(name=connector) if connector else None,
+        )
 
     def run(self) -> NoReturn:
-        scheduler, plan = self._scheduler, None
+        busy = False
         while True:
-            for command in self._channel.receive(timeout=0 if plan else HEARTBEAT_SECONDS):
-                self._obey(command, time.monotonic())
-            self._poll_reads()
-            self._poll_grammars()
-            if plan := scheduler.plan(time.monotonic()):
-                if scheduler.events:  # a peer need not wait for this step to hear of them
-                    self.report()
-                scheduler.finish(plan, self._steps.run(plan), time.monotonic())
-                self._counters.steps += 1
-            self.report()
+            busy = self.turn(timeout=0 if busy else HEARTBEAT_SECONDS)
+
+    def turn(self, timeout: float) -> bool:
+        """Says whether it ran a step."""
+        for command in self._channel.receive(timeout):
+            self._obey(command, time.monotonic())
+        self._poll_ranks(time.monotonic())
+        self._poll_grammars()
+        plan = self._scheduler.plan(time.monotonic())
+        self._order_transfers()
+        if plan:
+            self._step(plan)
+        self.report()
+        return plan is not None
 
     def report(self) -> None:
-        scheduler, counters = self._scheduler, self._counters
-        counters.sequences = len(scheduler.sequences) + len(self._grammars)
-        counters.preemptions = scheduler.preemptions
-        counters.draft_tokens = scheduler.draft_tokens
-        counters.accepted_draft_tokens = scheduler.accepted_draft_tokens
-        counters.reads = len(scheduler.reads)
-        counters.blocks = scheduler.ledger.counts()
-        counters.quarantine = scheduler.reads.quarantine(time.monotonic())
-        self._channel.send(Report(scheduler.events, counters))
+        scheduler, activity = self._scheduler, self._activity
+        activity.requests = len(scheduler.sequences) + len(self._grammars)
+        activity.waiting = len(scheduler.waiting)
+        activity.queued_prefill_tokens = scheduler.queued_prefill_tokens()
+        activity.preemptions = scheduler.preemptions
+        activity.prompt_tokens, activity.cached_tokens = scheduler.prompt_tokens, scheduler.cached_tokens
+        activity.draft_tokens = scheduler.draft_tokens
+        activity.accepted_draft_tokens = scheduler.accepted_draft_tokens
+        activity.reads = len(scheduler.reads)
+        activity.blocks = scheduler.ledger.counts()
+        activity.quarantine = scheduler.reads.quarantine(time.monotonic())
+        if connector := activity.connector:
+            connector.pending, connector.loaded_tokens = len(scheduler.tier.pending), scheduler.loaded_tokens
+        self._channel.send(Report(scheduler.events, activity))
         scheduler.events.clear()
 
-    def _obey(self, command: Command, now: float) -> None:
+    def _step(self, plan: StepPlan) -> None:
+        if self._scheduler.events:  # a peer need not wait for this step to hear of them
+            self.report()
+        began = time.monotonic()
+        result, now = self._steps.run(plan), time.monotonic()
+        self._scheduler.finish(plan, result, now)
+        self._activity.steps += 1
+        self._activity.computed_tokens += sum([len(row.tokens) for row in plan.rows])
+        self._activity.compute_seconds += now - began
+
+    def _obey(self, command: Command | News, now: float) -> None:
         scheduler = self._scheduler
         match command:
             case Generate(grammar=str()):
@@ -77,18 +99,19 @@ class Engine:
                 scheduler.add(self._generation(command, None), now)
             case StartPrefill(attempt, tokens, first_block):
                 scheduler.add(Prefill(id=attempt, tokens=tokens, first_block=first_block), now)
-            case Offered(attempt, offer, pool):
-                assert self._reads
+            case Offered(attempt, offer, pools):
                 for read in scheduler.offered(attempt, offer, now):
-                    self._reads.start(read.id, RemoteRead(read.peer, pool, read.remote, read.local))
+                    self._ranks.order(Start(read.id, RemoteRead(read.peer, pools, read.remote, read.local)))
             case Confirmed(attempt):
                 scheduler.confirmed(attempt, now)
             case EndLease(attempt):
-                scheduler.remove(attempt)
+                scheduler.remove(attempt, finished=True)
             case Abort(attempt):
-                self._counters.aborts += self._grammars.abandon(attempt) or scheduler.remove(attempt)
+                self._activity.aborts += self._grammars.abandon(attempt) or scheduler.remove(attempt)
             case ArmGate() if self._gate:
                 self._gate.arm()
+            case News():
+                self._ranks.hear(command)
 
     def _generation(self, request: Generate, matcher: Matcher | None) -> Generation:
         known = len(request.tokens)
@@ -102,7 +125,8 @@ class Engine:
             sampling=request.sampling,
             stop_tokens=frozenset(request.stop_tokens),
             matcher=matcher,
-            source=request.source if self._reads and not request.score_prompt else None,
+            source=request.source if self._ranks.reads_kv and not request.score_prompt else None,
+            local_tokens=request.local_tokens,
         )
 
     def _poll_grammars(self) -> None:
@@ -114,11 +138,36 @@ class Engine:
             else:
                 scheduler.add(self._generation(request, matcher), time.monotonic())
 
-    def _poll_reads(self) -> None:
-        if self._reads is None:
-            return
-        while self._scheduler.abandoned_reads:
-            self._reads.abandon(self._scheduler.abandoned_reads.pop())
-        for ended in self._reads.poll():
-            self._counters.kv_bytes_read += ended.bytes
-            self._scheduler.read_ended(ended.id, ended.error, time.monotonic())
+    def _poll_ranks(self, now: float) -> None:
+        scheduler, connector = self._scheduler, self._activity.connector
+        scheduler.reads.silent_ranks = self._ranks.silent(now)
+        for rank, transfers, problem in self._ranks.news():
+            if problem and connector and scheduler.tier.on:
+                scheduler.tier.on, connector.state, connector.problem = (
+                    False,
+                    "Off",
+                    f"On rank {rank}, {problem}",
+                )
+            for ended in transfers:
+                if ended.id in scheduler.tier.pending:
+                    scheduler.copy_ended(ended.id, ended.blocks, now, rank)
+                else:
+                    self._count_read(rank, ended)
+                    scheduler.read_ended(ended.id, ended.error, now, rank)
+
+    def _count_read(self, rank: int, ended: Ended) -> None:
+        activity, limits = self._activity, self._scheduler.limits
+        activity.kv_bytes_read += ended.bytes
+        activity.kv_read_seconds += ended.seconds / limits.ranks
+        if rank == 0:
+            activity.kv_tokens_read += ended.blocks * limits.block_size
+
+    def _order_transfers(self) -> None:
+        scheduler = self._scheduler
+        for copy in scheduler.tier.started:
+            keys = [f"{self._fingerprint}-{block_hash.hex()}" for block_hash in copy.hashes]
+            self._ranks.order(Start(copy.id, ConnectorCopy(copy.owner, copy.saving, keys, copy.blocks)))
+        for transfer_id in scheduler.abandoned:
+            self._ranks.order(Abandon(transfer_id))
+        scheduler.tier.started.clear()
+        scheduler.abandoned.clear()

@@ -1,15 +1,27 @@
-"""What a front and its engine tell each other, over a socket pair that nothing else can reach."""
+"""What a front and its ranks tell each other, over socket pairs that nothing else can reach."""
 
 import pickle
 import struct
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from disagg_core.wire import Generate, Offer, Pool
-from disagg_core.worker_status import Blocks, Fault, GateStatus, LoadedModel, Progress, Quarantine
+from disagg_core.worker_status import Activity, Fault, LoadedModel, Progress, Record
 from disagg_worker.scheduling.scheduler import Event
 
 HEADER = struct.Struct("<I")
+
+
+class Seat(Record):
+    """What a rank is started with. `front`, `links` and `store` are descriptors."""
+
+    rank: int
+    incarnation: str
+    front: int
+    links: list[int]
+    store: int | None = None
+    """Rank 0's: a socket on loopback, at which the ranks find each other."""
+    store_port: int = 0
 
 
 @dataclass(slots=True)
@@ -23,7 +35,7 @@ class StartPrefill:
 class Offered:
     attempt: str
     offer: Offer
-    pool: Pool
+    pools: list[Pool]
 
 
 @dataclass(slots=True)
@@ -58,36 +70,39 @@ class Loaded:
     model: LoadedModel
     backend: str
     folder: Path
+
+
+@dataclass(slots=True)
+class Joined:
+    """A rank is ready. Rank 0 says `Loaded` first."""
+
     pool: Pool | None
 
 
 @dataclass(slots=True)
-class Counters:
-    steps: int = 0
-    sequences: int = 0
-    preemptions: int = 0
-    aborts: int = 0
-    draft_tokens: int = 0
-    accepted_draft_tokens: int = 0
-    reads: int = 0
-    kv_bytes_read: int = 0
-    blocks: Blocks = field(default_factory=Blocks)
-    quarantine: list[Quarantine] = field(default_factory=list)
-    fill_gate: GateStatus | None = None
+class Report:
+    """Sent on every turn of rank 0's loop, idle or not, so it is that loop's heartbeat too."""
+
+    events: list[tuple[str, Event]]
+    activity: Activity
 
 
 @dataclass(slots=True)
-class Report:
-    """Sent on every turn of the loop, idle or not, so it is the engine's heartbeat too."""
+class Turned:
+    """The heartbeat of another rank's loop."""
 
-    events: list[tuple[str, Event]]
-    counters: Counters
+
+@dataclass(slots=True)
+class Pulse:
+    """From a thread beside a rank's loop, so that one which waits for others is told from a frozen one."""
+
+    collectives: int
 
 
 Command = Generate | StartPrefill | Offered | Confirmed | Abort | EndLease | ArmGate
-Update = Loading | Loaded | Report | Fault
+Update = Loading | Loaded | Joined | Report | Turned | Pulse | Fault
 
 
-def frame(message: Command | Update) -> bytes:
+def frame(message: object) -> bytes:
     body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     return HEADER.pack(len(body)) + body

@@ -1,11 +1,12 @@
 """One step: from the scheduler's plan, through the model, to tokens."""
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Protocol
 
 from torch import Tensor
 
 from disagg_core.wire import Sampling, Token
-from disagg_worker.model.executor import Executor
 from disagg_worker.model.sampler import Sampled, sample, score
 from disagg_worker.model.steering import LAST_RESORT, Penalties, Steering
 from disagg_worker.scheduling.sequence import Generation, Matcher
@@ -14,18 +15,28 @@ from disagg_worker.scheduling.step import Row, StepPlan, StepResult
 _SCORED_AT_ONCE = 128  # logits are a vocabulary wide, so a prompt's are never held whole
 
 
+class Model(Protocol):
+    """One executor, or every rank's."""
+
+    def run(self, rows: Sequence[Row]) -> None: ...
+
+    def logits(self, places: Sequence[int]) -> Tensor: ...
+
+    def wait(self) -> None: ...
+
+
 class Steps:
-    def __init__(self, executor: Executor) -> None:
+    def __init__(self, executor: Model) -> None:
         self._executor = executor
         self._masking = ThreadPoolExecutor(1, "masks")
 
     def run(self, plan: StepPlan) -> StepResult:
         draws = _Draws(plan.rows)
         masks = self._masking.submit(draws.compute_masks) if draws.matchers else None
-        hidden = self._executor.run(plan.rows)
-        result = StepResult([], {row.id: self._score(row, hidden[first:]) for row, first in draws.to_score})
+        self._executor.run(plan.rows)
+        result = StepResult([], {row.id: self._score(row, first) for row, first in draws.to_score})
         if draws.places:
-            logits = self._executor.logits(hidden, draws.places)
+            logits = self._executor.logits(draws.places)
             if masks:
                 masks.result()
             result.tokens = _tokens(
@@ -34,13 +45,14 @@ class Steps:
         self._executor.wait()  # blocks are offered and cached next
         return result
 
-    def _score(self, row: Row, hidden: Tensor) -> list[Token]:
+    def _score(self, row: Row, place: int) -> list[Token]:
+        """`place` is where the row begins in the step."""
         sequence, scored = row.generation, []
         assert sequence
         end = min(row.start + len(row.tokens) + 1, len(sequence.tokens))
         for first in range(len(sequence.tokens) - sequence.unscored, end, _SCORED_AT_ONCE):
             tokens = sequence.tokens[first : min(end, first + _SCORED_AT_ONCE)]
-            logits = self._executor.logits(hidden[first - 1 - row.start :][: len(tokens)], range(len(tokens)))
+            logits = self._executor.logits([place + first - 1 - row.start + i for i in range(len(tokens))])
             options = [sequence.sampling] * len(tokens)
             scored += _tokens(score(logits, tokens, sequence.sampling.logprobs or 0), options)
         return scored

@@ -1,4 +1,4 @@
-"""The front's handle on its engine process."""
+"""The front's handle on its ranks' processes."""
 
 import asyncio
 import contextlib
@@ -6,57 +6,80 @@ import pickle
 import signal
 import socket
 from collections.abc import AsyncIterator
-from typing import Self
+from typing import NamedTuple, Self
 
 from disagg_core import process
-from disagg_worker.engine.messages import HEADER, Command, Update, frame
+from disagg_worker.engine.messages import HEADER, Command, Seat, Update, frame
 
 _DUMP_SECONDS = 0.3
 
 
-class EngineProcess:
-    def __init__(
-        self, child: asyncio.subprocess.Process, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
-    ) -> None:
-        self._child, self._reader, self._writer = child, reader, writer
-        self.pid = child.pid
+class _Rank(NamedTuple):
+    child: asyncio.subprocess.Process
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+
+
+class EngineProcesses:
+    def __init__(self, ranks: list[_Rank]) -> None:
+        self._ranks = ranks
+        self.pids = [rank.child.pid for rank in ranks]
 
     @classmethod
-    async def start(cls, incarnation: str) -> Self:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            child = await asyncio.create_subprocess_exec(
-                *process.module_command("disagg_worker.engine"),
-                str(theirs.fileno()),
-                incarnation,
-                pass_fds=[theirs.fileno()],
-                env=process.child_environment({}),
-            )
-        return cls(child, *await asyncio.open_connection(sock=ours))
+    async def start(cls, incarnation: str, count: int) -> Self:
+        with contextlib.ExitStack() as inherited:
+
+            def share(end: socket.socket) -> int:
+                return inherited.enter_context(end).fileno()
+
+            links, ranks = [[*map(share, socket.socketpair())] for _ in range(1, count)], []
+            store = socket.create_server(("127.0.0.1", 0)) if links else None
+            for rank in range(count):
+                ours, theirs = socket.socketpair()
+                seat = Seat(
+                    rank=rank,
+                    incarnation=incarnation,
+                    front=share(theirs),
+                    links=[links[rank - 1][1]] if rank else [link[0] for link in links],
+                    store=share(store) if store and not rank else None,
+                    store_port=store.getsockname()[1] if store else 0,
+                )
+                child = await asyncio.create_subprocess_exec(
+                    *process.module_command("disagg_worker.engine"),
+                    seat.model_dump_json(),
+                    pass_fds=[seat.front, *seat.links, *([seat.store] if seat.store else [])],
+                    env=process.child_environment({}),
+                )
+                ranks.append(_Rank(child, *await asyncio.open_connection(sock=ours)))
+        return cls(ranks)
 
     def send(self, command: Command) -> None:
-        if not self._writer.is_closing():
-            self._writer.write(frame(command))
+        if not (writer := self._ranks[0].writer).is_closing():
+            writer.write(frame(command))
 
-    async def updates(self) -> AsyncIterator[Update]:
-        """Ends when the engine does."""
+    async def updates(self, rank: int) -> AsyncIterator[Update]:
+        """Ends when the rank does."""
+        reader = self._ranks[rank].reader
         with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
             while True:
-                header = await self._reader.readexactly(HEADER.size)
-                yield pickle.loads(await self._reader.readexactly(*HEADER.unpack(header)))
+                header = await reader.readexactly(HEADER.size)
+                yield pickle.loads(await reader.readexactly(*HEADER.unpack(header)))
 
-    async def wait(self) -> int:
-        return await self._child.wait()
+    async def wait(self, rank: int) -> int:
+        return await self._ranks[rank].child.wait()
 
     async def dump_stacks(self) -> None:
-        """To the worker's log. A stopped process has to run again for that."""
-        self._signal(signal.SIGUSR1)
-        self._signal(signal.SIGCONT)
-        await asyncio.sleep(_DUMP_SECONDS)
+        """To the worker's log, a rank at a time. A stopped process has to run again for that."""
+        for rank in self._ranks:
+            _signal(rank, signal.SIGUSR1)
+            _signal(rank, signal.SIGCONT)
+            await asyncio.sleep(_DUMP_SECONDS / len(self._ranks))
 
     def kill(self) -> None:
-        self._signal(signal.SIGKILL)
+        for rank in self._ranks:
+            _signal(rank, signal.SIGKILL)
 
-    def _signal(self, number: int) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            self._child.send_signal(number)
+
+def _signal(rank: _Rank, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        rank.child.send_signal(number)

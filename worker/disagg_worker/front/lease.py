@@ -42,9 +42,9 @@ async def _lease(
     worker: Worker, leg: OpenLeg, subscribe: wire.Subscribe, socket: web.WebSocketResponse
 ) -> wire.LeaseEvent:
     """Returns the last word: yes, or why not."""
-    assert worker.loaded and worker.loaded.pool and worker.fingerprint
+    assert worker.pools and worker.fingerprint
     attempt, tokens = leg.request.attempt, leg.request.tokens
-    lease = wire.Lease(worker.incarnation, worker.fingerprint, wire.digest(tokens).hex(), worker.loaded.pool)
+    lease = wire.Lease(worker.incarnation, worker.fingerprint, wire.digest(tokens).hex(), worker.pools)
     worker.engine.send(StartPrefill(attempt, tokens[:-1], subscribe.first_block))
     offering = asyncio.create_task(_offer(leg, lease, socket))
     release = asyncio.create_task(socket.receive())

@@ -1,14 +1,22 @@
 """The legs that are open on this worker."""
 
 import asyncio
+import logging
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from disagg_core import wire
+from disagg_core import logs, wire
 from disagg_core.deadline import ProgressDeadline
 from disagg_core.errors import Code
 from disagg_worker.scheduling.scheduler import Event
+
+log = logging.getLogger(__name__)
+
+_LEG_LEVEL = (
+    logging.DEBUG if sys.stderr.isatty() else logging.INFO
+)  # on a terminal, the router's line will do
 
 
 @dataclass(eq=False)
@@ -73,6 +81,15 @@ class Legs:
         finally:
             leg.tell(wire.Done())
             del self._open[request.attempt]
+            last = leg.outcome.result()
+            outcome = last.code if isinstance(last, wire.Failure) else getattr(last, "finish", last.type)
+            log.log(
+                _LEG_LEVEL,
+                "A leg of %s ended as %s",
+                request.response_id,
+                outcome,
+                extra=logs.about(request.response_id, request.label),
+            )
 
     async def expect(self, attempt: str) -> OpenLeg:
         """The router opens both legs at once, so GEN's subscription can come before CTX's leg."""

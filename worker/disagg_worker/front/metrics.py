@@ -23,13 +23,28 @@ class _Snapshot(Collector):
             "disagg_worker_steps": ("Forward passes.", status.steps),
             "disagg_worker_aborts": ("Requests that ended early in the engine.", status.aborts),
             "disagg_worker_kv_read_bytes": ("KV read from CTX workers.", status.kv_bytes_read),
+            "disagg_worker_kv_read_seconds": ("Time with a read in flight.", status.kv_read_seconds),
+            "disagg_worker_computed_tokens": ("Tokens through the model.", status.computed_tokens),
+            "disagg_worker_compute_seconds": ("Time in steps.", status.compute_seconds),
+            "vllm:prefix_cache_queries": ("Prompt tokens looked up.", status.prompt_tokens),
+            "vllm:prefix_cache_hits": ("Prompt tokens found in the pool.", status.cached_tokens),
             "vllm:num_preemptions": ("Requests that gave up their blocks.", status.preemptions),
             "vllm:spec_decode_num_draft_tokens": ("Tokens drafted.", status.draft_tokens),
             "vllm:spec_decode_num_accepted_tokens": ("Drafts that were right.", status.accepted_draft_tokens),
         }
         held = blocks.total - blocks.free - blocks.cached
         gauges = {
-            "disagg_worker_requests": ("Requests in flight.", status.requests),
+            "disagg_worker_serving": ("Whether it takes new work.", status.state == "Serving"),
+            "disagg_worker_queued_prefill_tokens": (
+                "Prompt tokens yet to compute.",
+                status.queued_prefill_tokens,
+            ),
+            "disagg_worker_connector_off": (
+                "Whether its connector has been switched off.",
+                bool(status.connector and status.connector.state == "Off"),
+            ),
+            "vllm:num_requests_running": ("Requests that hold blocks.", status.requests - status.waiting),
+            "vllm:num_requests_waiting": ("Requests that wait for blocks.", status.waiting),
             "vllm:kv_cache_usage_perc": (
                 "The share of KV blocks that are held.",
                 held / max(1, blocks.total),
@@ -41,3 +56,8 @@ class _Snapshot(Collector):
         for state, count in blocks.model_dump(exclude={"total"}).items():
             states.add_metric([state], count)
         yield states
+        hits = CounterMetricFamily("disagg_worker_cache_hit_tokens", "Tokens not computed.", labels=["tier"])
+        hits.add_metric(["pool"], status.cached_tokens)
+        if status.connector:
+            hits.add_metric([status.connector.name], status.connector.loaded_tokens)
+        yield hits

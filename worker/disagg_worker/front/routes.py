@@ -7,10 +7,12 @@ from typing import TypeVar
 
 import aiohttp
 from aiohttp import web
+from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic import TypeAdapter, ValidationError
 
 from disagg_core import wire
+from disagg_core.credentials import is_authorized
 from disagg_core.errors import Code
 from disagg_core.worker_status import TOKENIZER_FILES
 from disagg_worker.engine.messages import Abort
@@ -26,25 +28,34 @@ _MAX_BODY_BYTES = 64 * 2**20
 
 
 class Routes:
-    def __init__(self, worker: Worker, session: aiohttp.ClientSession) -> None:
-        self._worker = worker
-        self._session = session
+    def __init__(self, worker: Worker, session: aiohttp.ClientSession, tokens: list[str]) -> None:
+        self._worker, self._session, self._tokens = worker, session, tokens
 
-    def application(self) -> web.Application:
+    def for_watching(self) -> web.Application:
         app = web.Application(client_max_size=_MAX_BODY_BYTES)
         app.router.add_get("/live", self._live)
         app.router.add_get("/ready", self._ready)
         app.router.add_get("/status", self._status)
         app.router.add_get("/metrics", self._metrics)
-        app.router.add_get("/tokenizer", self._tokenizer)
-        app.router.add_post("/heartbeat", self._heartbeat)
-        app.router.add_post("/cancel", self._cancel)
-        if self._worker.settings.role == "ctx":
-            app.router.add_post("/prefill", self._prefill)
-            app.router.add_get("/subscribe", self._subscribe)
-        else:
-            app.router.add_post("/generate", self._generate)
         return app
+
+    def for_orders(self) -> web.Application:
+        app = self.for_watching()
+        orders = [("GET", "/tokenizer", self._tokenizer), ("POST", "/heartbeat", self._heartbeat)]
+        orders.append(("POST", "/cancel", self._cancel))
+        of_ctx = [("POST", "/prefill", self._prefill), ("GET", "/subscribe", self._subscribe)]
+        of_role = of_ctx if self._worker.settings.role == "ctx" else [("POST", "/generate", self._generate)]
+        for method, path, handler in (*orders, *of_role):
+            app.router.add_route(method, path, self._with_token(handler))
+        return app
+
+    def _with_token(self, handler: Handler) -> Handler:
+        async def checked(request: web.Request) -> web.StreamResponse:
+            if not is_authorized(request.headers.get("Authorization", ""), self._tokens):
+                raise web.HTTPUnauthorized(text="A worker takes orders only with its deployment's token.")
+            return await handler(request)
+
+        return checked
 
     async def _live(self, request: web.Request) -> web.Response:
         return web.Response()

@@ -41,21 +41,21 @@ async def subscribe(worker: Worker, session: aiohttp.ClientSession, leg: OpenLeg
 async def _follow(
     worker: Worker, leg: OpenLeg, source: wire.Peer, socket: aiohttp.ClientWebSocketResponse
 ) -> None:
-    attempt, pool = leg.request.attempt, None
+    attempt, pools = leg.request.attempt, None
     while True:
         event = wire.LEASE_EVENT.validate_json(await socket.receive_bytes())
         match event:
             case wire.Lease() if not (mismatch := _mismatch(worker, leg, source, event)):
-                pool = event.pool
+                pools = event.pools
             case wire.Lease():
                 problem = (
                     f"{source.name} offered KV with another {mismatch} than {worker.settings.name} expects."
                 )
                 leg.tell(wire.Failure(Code.TRANSFER_FAILED, problem))
                 return
-            case wire.Offer() if pool:
-                worker.engine.send(Offered(attempt, event, pool))
-            case wire.Held() if pool and leg.released:
+            case wire.Offer() if pools:
+                worker.engine.send(Offered(attempt, event, pools))
+            case wire.Held() if pools and leg.released:
                 worker.engine.send(Confirmed(attempt))
                 return
             case wire.Cancelled() | wire.Failure():

@@ -7,14 +7,14 @@ import time
 from pathlib import Path
 
 from disagg_core import process, wire
-from disagg_core.deadline import ProgressDeadline
 from disagg_core.errors import GATE_FAILURES, ROLE_FAILED, Code, Reason
 from disagg_core.settings import WorkerSettings
-from disagg_core.worker_status import Fault, GateFailure, Progress, State, WorkerStatus
-from disagg_worker.engine.messages import ArmGate, Counters, Loaded, Loading, Report
-from disagg_worker.front.engine_process import EngineProcess
+from disagg_core.worker_status import Activity, Fault, GateFailure, Progress, State, WorkerStatus
+from disagg_worker.engine.messages import ArmGate, Joined, Loaded, Loading, Pulse, Report, Turned, Update
+from disagg_worker.front.engine_process import EngineProcesses
 from disagg_worker.front.legs import Legs
 from disagg_worker.front.memory import oom_kills
+from disagg_worker.front.vitals import Vitals
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ _LINGER_SECONDS = 10  # for a supervisor to read the fault. If none acts, exitin
 
 
 class Worker:
-    def __init__(self, settings: WorkerSettings, incarnation: str, engine: EngineProcess) -> None:
+    def __init__(self, settings: WorkerSettings, incarnation: str, engine: EngineProcesses) -> None:
         self.settings = settings
         self.incarnation = incarnation
         self.engine = engine
@@ -37,8 +37,9 @@ class Worker:
         self.fault: Fault | None = None
         self.exit_code: asyncio.Future[int] = asyncio.Future()
         self._progress: Progress | None = Progress(activity="Starting")
-        self._counters = Counters()
-        self._engine_clock = ProgressDeadline(settings.stall_timeout)
+        self._activity = Activity()
+        self._vitals = Vitals(settings.ranks, settings.stall_timeout)
+        self._joined: dict[int, wire.Pool | None] = {}
         self._draining_since: float | None = None
         self._down_since = 0.0
         self._arm_gate = bool(settings.fill_gate and settings.fill_gate.once)
@@ -47,8 +48,15 @@ class Worker:
     def working(self) -> bool:
         return self.state in ("Serving", "Draining")
 
+    @property
+    def pools(self) -> list[wire.Pool]:
+        return [pool for _, pool in sorted(self._joined.items()) if pool]
+
     def status(self, url: str) -> WorkerStatus:
-        counters, loaded = self._counters, self.loaded
+        activity, loaded = dict(self._activity), self.loaded
+        if not self.working:
+            activity |= {"requests": 0, "waiting": 0, "quarantine": []}
+        activity["requests"] = max(len(self.legs), activity["requests"])
         return WorkerStatus(
             name=self.settings.name,
             role=self.settings.role,
@@ -61,20 +69,11 @@ class Worker:
             model=loaded.model if loaded else None,
             progress=self._progress,
             backend=loaded.backend if loaded else None,
-            engine_pids=[self.engine.pid],
+            ranks=self.settings.ranks,
+            engine_pids=self.engine.pids,
             max_batch_size=self.settings.max_batch_size,
-            steps=counters.steps,
-            requests=max(len(self.legs), counters.sequences if self.working else 0),
-            preemptions=counters.preemptions,
-            aborts=counters.aborts,
-            draft_tokens=counters.draft_tokens,
-            accepted_draft_tokens=counters.accepted_draft_tokens,
-            reads=counters.reads,
-            kv_bytes_read=counters.kv_bytes_read,
-            blocks=counters.blocks,
-            quarantine=counters.quarantine if self.working else [],
-            fill_gate=counters.fill_gate,
             fault=self.fault,
+            **activity,
         )
 
     def heard(self, heartbeat: wire.Heartbeat) -> None:
@@ -98,39 +97,56 @@ class Worker:
             wait = max(0, self._down_since + _LAST_WORD_SECONDS - time.monotonic())
             asyncio.get_running_loop().call_later(wait, self._exit, 0)
 
-    async def listen(self) -> None:
-        """Hands on what the engine says, for as long as it lives."""
+    async def listen(self, rank: int) -> None:
+        """Hands on what a rank says. When it ends, so do the others."""
         earlier_kills = oom_kills()
-        async for update in self.engine.updates():
-            match update:
-                case Report():
-                    self._counters = update.counters
-                    self._engine_clock.progress(time.monotonic())
-                    for attempt, event in update.events:
-                        if leg := self.legs.get(attempt):
-                            leg.tell(event)
-                    if (gate := update.counters.fill_gate) and gate.state == "Failed" and gate.failure:
-                        self._go_down("Failed" if gate.failure.reason.incurable else "Stalled", gate.failure)
-                case Loading():
-                    if update.fault and update.fault != self.fault:
-                        log.warning("%s Trying again.", update.fault.message)
-                    self._progress, self.fault = update.progress, update.fault
-                case Loaded():
-                    self.loaded, self.fingerprint = update, update.model.identity.fingerprint
-                    self.state, self._progress, self.fault = "Serving", None, None
-                    log.info(
-                        "Serving on %s with %d KV blocks.", update.model.device, self._counters.blocks.total
-                    )
-                case Fault():
-                    self._go_down("Failed", update)
-        ending = process.describe_exit(await self.engine.wait())
-        fault = Fault(reason=Reason.CRASHED, message=f"The engine {ending}.")
+        async for update in self.engine.updates(rank):
+            self._take(rank, update)
+        ending = process.describe_exit(await self.engine.wait(rank))
+        fault = Fault(reason=Reason.CRASHED, message=f"{self._engine_of(rank)} {ending}.")
         if oom_kills() > earlier_kills:
             limit = f"spec.{self.settings.role}.resources.limits.memory"
-            fault = Fault(
-                reason=Reason.OUT_OF_MEMORY, message=f"The engine ran out of memory. Raise {limit}."
-            )
+            problem = f"{self._engine_of(rank)} ran out of memory. Raise {limit}."
+            fault = Fault(reason=Reason.OUT_OF_MEMORY, message=problem)
         self._go_down("Failed", fault)
+        self.engine.kill()
+
+    def _take(self, rank: int, update: Update) -> None:
+        match update:
+            case Report():
+                self._activity = update.activity
+                self._vitals.turned(rank, time.monotonic())
+                for attempt, event in update.events:
+                    if leg := self.legs.get(attempt):
+                        leg.tell(event)
+                if (gate := update.activity.fill_gate) and gate.state == "Failed" and gate.failure:
+                    self._go_down("Failed" if gate.failure.reason.incurable else "Stalled", gate.failure)
+            case Turned():
+                self._vitals.turned(rank, time.monotonic())
+            case Pulse(collectives):
+                self._vitals.pulsed(rank, collectives, time.monotonic())
+            case Loading(progress, fault) if self.state == "Loading" and (fault or not rank):
+                if fault and fault != self.fault:
+                    log.warning("%s Trying again.", fault.message)
+                self._progress, self.fault = progress, fault
+            case Loaded():
+                self.loaded, self.fingerprint = update, update.model.identity.fingerprint
+            case Joined(pool):
+                self._joined[rank] = pool
+                if self.loaded and len(self._joined) == self.settings.ranks and self.state == "Loading":
+                    self.state, self._progress, self.fault = "Serving", None, None
+                    log.info(
+                        "Serving on %s with %d KV blocks.",
+                        self.loaded.model.device,
+                        self._activity.blocks.total,
+                    )
+            case Fault():
+                if self.settings.ranks > 1 and not update.reason.incurable:
+                    update.message = f"On rank {rank}: {update.message}"
+                self._go_down("Failed", update)
+
+    def _engine_of(self, rank: int) -> str:
+        return f"The engine of rank {rank}" if self.settings.ranks > 1 else "The engine"
 
     async def watch(self) -> None:
         """Holds the engine, the routers and a drain to their deadlines."""
@@ -142,14 +158,14 @@ class Worker:
             if was_paused or not self.working:  # what came during a pause of ours has not been read yet
                 continue
             self.legs.drop_silent_routers(ROLE_FAILED[settings.role], settings.name, now)
-            if self._engine_clock.expired(now):
-                await self._stall()
+            if (rank := self._vitals.stalled_rank(now)) is not None:
+                await self._stall(rank)
             elif self._draining_since is not None:
                 self._continue_drain(now - self._draining_since)
 
-    async def _stall(self) -> None:
+    async def _stall(self, rank: int) -> None:
         problem = (
-            f"The engine made no progress for {self.settings.stall_timeout:g} s "
+            f"{self._engine_of(rank)} made no progress for {self.settings.stall_timeout:g} s "
             "(spec.recovery.stallTimeoutSeconds). Its stacks are in the worker's log."
         )
         self._go_down("Stalled", Fault(reason=Reason.WORKER_STALLED, message=problem))
@@ -157,7 +173,7 @@ class Worker:
         self.engine.kill()  # which also ends the reads that peers have in flight from it
 
     def _continue_drain(self, elapsed: float) -> None:
-        if (gate := self._counters.fill_gate) and gate.state != "Open":
+        if (gate := self._activity.fill_gate) and gate.state != "Open":
             for leg in self.legs:
                 leg.tell(self.failure("it is shutting down, so its fill gate will not open."))
         if elapsed >= min(_NOTICE_SECONDS, self.settings.drain_seconds) and not self.legs:

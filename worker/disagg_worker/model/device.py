@@ -18,7 +18,7 @@ _CPU_FRACTION = 0.7
 
 @dataclass(frozen=True)
 class Share:
-    """A device, and the part of it that is this worker's."""
+    """A device, and the part of it that is this rank's."""
 
     device: torch.device
     fraction: float
@@ -59,19 +59,22 @@ class Share:
         return int((limit * self.fraction - psutil.Process().memory_info().rss) * _CPU_FRACTION)
 
 
-def claim(asked: str | None, index: int, workers: int) -> Share:
-    """For worker `index` of the `workers` on this machine."""
+def claim(asked: str | None, index: int, ranks: int, together: int = 1) -> Share:
+    """For rank `index` of the `ranks` on this machine. Its worker has `together` of them."""
     # One core is left to the fronts and the router: a thread that has to wait for one holds up the rest.
-    torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS") or max(1, (_cores() - 1) // workers)))
+    torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS") or max(1, (_cores() - 1) // ranks)))
     gpus = 0 if asked == "cpu" else torch.cuda.device_count()
+    if 0 < gpus < together:
+        problem = f"tensorParallel is {together}, and each rank needs its own GPU, of which there are {gpus}."
+        raise WorkerError(Reason.INVALID_SPEC, problem)
     if gpus:
         device = torch.device("cuda", index % gpus)
         torch.cuda.set_device(device)
-        return Share(device, 1 / len(range(index % gpus, workers, gpus)))
+        return Share(device, 1 / len(range(index % gpus, ranks, gpus)))
     if asked == "cuda":
         problem = f"spec.device is cuda, and torch {torch.__version__} finds no GPU. Set spec.device to cpu."
         raise WorkerError(Reason.INVALID_SPEC, problem)
-    return Share(torch.device("cpu"), 1 / workers)
+    return Share(torch.device("cpu"), 1 / ranks)
 
 
 def _interpreted() -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from disagg_worker.model.inputs import Inputs, Row
+from disagg_worker.model.inputs import Inputs, Row, upload
 from disagg_worker.model.transformer import Transformer
 
 Replay = Callable[[], Tensor]
@@ -16,7 +16,7 @@ Capture = Callable[[Replay], Replay]
 _LONGEST_REPLAYED_ROW = 16  # on average. Each token reads its row's KV again, which a prefill would not.
 
 
-class _Row(NamedTuple):
+class BareRow(NamedTuple):
     tokens: list[int]
     start: int
     blocks: list[int]
@@ -60,9 +60,10 @@ class Executor:
     ) -> None:
         self.model = model
         # One more block than the ledger knows of, for padding rows to write to.
-        self._cache = model.new_cache(blocks + 1, block_size)
-        self.blocks = self._cache[:blocks]
-        self._padding = _Row([0], 0, [blocks])
+        with torch.inference_mode(False):  # a connector's thread writes to it too
+            self._cache = model.new_cache(blocks + 1, block_size)
+            self.blocks = self._cache[:blocks]
+        self._padding = BareRow([0], 0, [blocks])
         self._block_size, self._max_tokens = block_size, max_tokens
         max_rows = min(max_rows, max_tokens)
         self._inputs = Inputs(
@@ -75,24 +76,32 @@ class Executor:
             self._graphs[size] = capture(self._decode_step(size))
 
     @torch.inference_mode()
-    def run(self, rows: Sequence[Row]) -> Tensor:
-        """Writes the rows' KV, and returns the hidden state of each token, valid until the next run."""
+    def run(self, rows: Sequence[Row]) -> None:
+        """Writes the rows' KV, and keeps the hidden state of each token for `logits`."""
+        self._hidden = self._forward(rows)
+
+    def _forward(self, rows: Sequence[Row]) -> Tensor:
         count = sum(len(row.tokens) for row in rows)
         if not self._graphs or count > self._buckets[-1] or count > _LONGEST_REPLAYED_ROW * len(rows):
             return self.model.forward(self._inputs.build(rows), self._cache)
         if count > len(rows):
             # Each layer writes all its KV before it attends, so a row of drafts is as many decodes.
             rows = [
-                _Row([token], row.start + i, row.blocks) for row in rows for i, token in enumerate(row.tokens)
+                BareRow([token], row.start + i, row.blocks)
+                for row in rows
+                for i, token in enumerate(row.tokens)
             ]
         size = self._buckets[bisect.bisect_left(self._buckets, count)]
         self._inputs.build([*rows, *[self._padding] * (size - count)])
         return self._graphs[size]()[:count]
 
     @torch.inference_mode()
-    def logits(self, hidden: Tensor, places: Sequence[int]) -> Tensor:
-        """After the tokens at these places, which rise."""
-        return self.model.head(hidden if len(places) == len(hidden) else hidden[torch.tensor(places)])
+    def logits(self, places: Sequence[int]) -> Tensor:
+        """After the tokens at these places in the last run, which rise."""
+        hidden = self._hidden
+        return self.model.head(
+            hidden if len(places) == len(hidden) else hidden[upload(places, hidden.device)]
+        )
 
     def wait(self) -> None:
         """Until this returns, the last run's KV may not be in memory yet."""
@@ -106,10 +115,11 @@ class Executor:
 
     def warm_up(self, tokens: int) -> None:
         """Runs a decode and a step of this many prompt tokens, so that no request waits for a compile."""
-        self.logits(self.run([self._padding]), [0])
+        self.run([self._padding])
+        self.logits([0])
         self.wait()
         length = min(tokens, self._max_tokens, self.model.max_length)
-        self.run([_Row([0] * length, 0, self._padding.blocks * -(-length // self._block_size))])
+        self.run([BareRow([0] * length, 0, self._padding.blocks * -(-length // self._block_size))])
         self.wait()
 
     def _decode_step(self, size: int) -> Replay:

@@ -23,6 +23,12 @@ class Row(Protocol):
     def blocks(self) -> list[int]: ...
 
 
+def upload(values: ArrayLike, device: torch.device) -> Tensor:
+    """Through pinned memory, since a plain copy would wait for all that the GPU has yet to do."""
+    tensor = torch.from_numpy(np.asarray(values))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
 class _Buffer:
     """Integers at a fixed address on the device, as a CUDA graph needs, filled from pinned memory."""
 

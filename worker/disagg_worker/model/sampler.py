@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from disagg_worker.model.inputs import upload
 from disagg_worker.model.steering import Steering
 
 GREEDY_BELOW = 1e-5
@@ -43,48 +44,51 @@ def sample(
         scores = steering.apply(scores)
     peak, tokens = scores.max(-1)
     if rows := [row for row, option in enumerate(options) if option.temperature >= GREEDY_BELOW]:
-        drawn = [options[row] for row in rows]
-        index = torch.tensor(rows, device=scores.device)
-        temperatures = scores.new_tensor([option.temperature for option in drawn])
-        shifted = _filtered((scores[index] - peak[index, None]) / temperatures[:, None], drawn)
+        drawn, index = [options[row] for row in rows], upload(rows, scores.device)
+        knobs = np.array([(o.temperature, o.min_p, o.top_p, o.top_k) for o in drawn], np.float32)
+        shifted = _filtered(scores[index].sub_(peak[index, None]), knobs)
         # The Gumbel-max draw changes only if two scores nearly tie, where a draw from the cumulative
         # distribution would change with the rounding that a different batch brings.
         keys = _keys(drawn, [positions[row] for row in rows])
         tokens[index] = shifted.sub_(_exponential(keys, scores).log_()).argmax(-1)
-    chosen = torch.where(peak.isfinite(), tokens, -1).tolist()
+    chosen = torch.where(peak.isfinite(), tokens, -1)
     if logprobs is None:
-        return Sampled(chosen, [], [])
-    return Sampled(chosen, *_reported(logprobs, tokens, max(counts)))
+        return Sampled(chosen.tolist(), [], [])
+    return _with_logprobs(chosen, logprobs, max(counts))
 
 
 @torch.inference_mode()
 def score(logits: Tensor, tokens: list[int], alternatives: int) -> Sampled:
     """As if these tokens had been drawn."""
-    given = torch.tensor(tokens, device=logits.device)
-    return Sampled(tokens, *_reported(logits.float().log_softmax(-1), given, alternatives))
+    return _with_logprobs(upload(tokens, logits.device), logits.float().log_softmax(-1), alternatives)
 
 
-def _reported(
-    logprobs: Tensor, tokens: Tensor, count: int
-) -> tuple[list[float], list[list[tuple[int, float]]]]:
+def _with_logprobs(tokens: Tensor, logprobs: Tensor, count: int) -> Sampled:
     logprobs.nan_to_num_(-9999).clamp_(min=-9999)  # JSON has only numbers
     values, ids = logprobs.topk(min(count, logprobs.shape[1]))
-    top = [list(zip(*row, strict=True)) for row in zip(ids.tolist(), values.tolist(), strict=True)]
-    return logprobs.gather(1, tokens[:, None])[:, 0].tolist(), top
+    own = logprobs.gather(1, tokens.clamp(min=0)[:, None])
+    # In one copy, so that a step waits for the device once.
+    both = torch.stack(
+        [torch.cat([tokens[:, None], ids], 1).double(), torch.cat([own, values], 1).double()]
+    ).cpu()
+    rows = [
+        list(zip(*row, strict=True)) for row in zip(both[0].long().tolist(), both[1].tolist(), strict=True)
+    ]
+    return Sampled([row[0][0] for row in rows], [row[0][1] for row in rows], [row[1:] for row in rows])
 
 
-def _filtered(scores: Tensor, options: Sequence[Options]) -> Tensor:
-    """Applies top_k, then top_p, then min_p to scores whose best is 0. Ties at a cut are kept."""
-    floor = scores.new_tensor([option.min_p for option in options]).log()
+def _filtered(scores: Tensor, knobs: NDArray[np.float32]) -> Tensor:
+    """Applies the temperature, top_k, top_p and min_p, in turn, to scores whose best is 0. Ties are kept."""
     vocab = scores.shape[1]
-    if rows := [row for row, option in enumerate(options) if option.top_p < 1 or 0 < option.top_k < vocab]:
-        limits = [min(options[row].top_k or vocab, vocab) for row in rows]
-        index, top_k = (torch.tensor(values, device=scores.device) for values in (rows, limits))
-        best = scores[index].topk(max(limits)).values
+    knobs[:, 3] = np.where(knobs[:, 3] > 0, knobs[:, 3].clip(max=vocab), vocab)
+    temperature, min_p, top_p, top_k = upload(knobs, scores.device).unbind(1)
+    scores, floor = scores.div_(temperature[:, None]), min_p.log()
+    if len(rows := np.flatnonzero((knobs[:, 2] < 1) | (knobs[:, 3] < vocab))):
+        index = upload(rows, scores.device)
+        best, top_k = scores[index].topk(int(knobs[rows, 3].max())).values, top_k[index].long()
         weights = best.exp() * (torch.arange(best.shape[1], device=scores.device) < top_k[:, None])
         mass = weights.cumsum(-1)
-        top_p = scores.new_tensor([options[row].top_p for row in rows])
-        last = (mass < (top_p * mass[:, -1])[:, None]).sum(-1).minimum(top_k - 1)
+        last = (mass < (top_p[index] * mass[:, -1])[:, None]).sum(-1).minimum(top_k - 1)
         floor[index] = floor[index].maximum(best.gather(1, last[:, None])[:, 0])
     return scores.masked_fill_(scores < floor[:, None], -torch.inf)
 
@@ -102,7 +106,7 @@ def _keys(options: Sequence[Options], positions: Sequence[int]) -> NDArray[np.in
 def _exponential(keys: NDArray[np.int32], like: Tensor) -> Tensor:
     """[rows, vocabulary] exponential variates, each a hash of its row's key and its token."""
     bits = torch.arange(like.shape[1], dtype=torch.int32, device=like.device)
-    for word in torch.from_numpy(keys).to(like.device).unbind(1):
+    for word in upload(keys, like.device).unbind(1):
         bits = bits + word[:, None]
         for shift, factor in ((16, 0x21F0AAAD), (15, 0x735A2D97)):
             bits.bitwise_xor_((bits >> shift).bitwise_and_(2 ** (32 - shift) - 1)).mul_(factor)

@@ -9,6 +9,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from disagg_worker.model.inputs import upload
+
 LAST_RESORT = -1e30
 """A bias that keeps a token back for as long as any other is allowed."""
 
@@ -71,4 +73,4 @@ def _bits(device: torch.device) -> Tensor:
 
 
 def _on(scores: Tensor, values: ArrayLike) -> Tensor:
-    return torch.as_tensor(values, device=scores.device)
+    return upload(values, scores.device)

@@ -9,19 +9,25 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from disagg_core.errors import Reason, WorkerError
+from disagg_worker.model.files import content_hash
+
+Part = tuple[slice, ...]
 
 
 class Weights(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
-    def take(self, name: str, *shape: int) -> Tensor: ...
+    def take(self, name: str, *shape: int, part: Part = ()) -> Tensor:
+        """`shape` is the whole tensor's."""
 
     def check_all_taken(self) -> None: ...
+
+    def identity(self) -> str: ...
 
 
 class StoredWeights:
     def __init__(self, paths: list[Path], dtype: torch.dtype, device: torch.device) -> None:
-        self._dtype, self._device = dtype, device
+        self._paths, self._dtype, self._device = paths, dtype, device
         self._files: dict[str, Any] = {}
         for path in paths:
             try:
@@ -33,17 +39,19 @@ class StoredWeights:
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
-    def take(self, name: str, *shape: int) -> Tensor:
+    def take(self, name: str, *shape: int, part: Part = ()) -> Tensor:
         if name not in self._files:
             raise WorkerError(Reason.INVALID_MODEL, f"The weights have no {name}.")
-        tensor: Tensor = self._files.pop(name).get_tensor(name)
-        if tensor.shape != shape:
-            problem = f"{name} has the shape {tuple(tensor.shape)}, and config.json implies {shape}."
+        stored = self._files.pop(name).get_slice(name)
+        if (found := tuple(stored.get_shape())) != shape:
+            problem = f"{name} has the shape {found}, and config.json implies {shape}."
             raise WorkerError(Reason.INVALID_MODEL, problem)
+        tensor: Tensor = stored[part or slice(None)]
         if not tensor.is_floating_point() or tensor.itemsize < 2:
             problem = f"{name} is stored as {tensor.dtype}, and quantisation is not implemented."
             raise WorkerError(Reason.INVALID_MODEL, problem)
-        return tensor.to(self._device, self._dtype, copy=True)  # never a view of a file that may change
+        # Never a view of a file that may change.
+        return tensor.to(self._device, self._dtype, copy=True, memory_format=torch.contiguous_format)
 
     def check_all_taken(self) -> None:
         """A weight that nothing uses stands for a feature that would silently be left out."""
@@ -53,23 +61,28 @@ class StoredWeights:
             )
             raise WorkerError(Reason.INVALID_MODEL, problem)
 
+    def identity(self) -> str:
+        return content_hash(self._paths)
+
 
 class RandomWeights:
     """The same in every process. Products keep their scale, so the output depends on the KV."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self._dtype, self._device = dtype, device
-        self.identity = f"random on {device.type} by torch {torch.__version__}"
 
     def __contains__(self, name: str) -> bool:
         return False
 
-    def take(self, name: str, *shape: int) -> Tensor:
+    def take(self, name: str, *shape: int, part: Part = ()) -> Tensor:
         if name.endswith("norm.weight"):
             return torch.ones(shape, dtype=self._dtype, device=self._device)
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
         noise = torch.randn(shape, generator=generator, device=self._device)
-        return noise.mul_(1.5 * shape[-1] ** -0.5).to(self._dtype)
+        return noise[part].mul(1.5 * shape[-1] ** -0.5).to(self._dtype)
 
     def check_all_taken(self) -> None:
         pass
+
+    def identity(self) -> str:
+        return f"random on {self._device.type} by torch {torch.__version__}"

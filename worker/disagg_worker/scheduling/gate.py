@@ -22,6 +22,8 @@ class Fill:
     reads: int = 0
     waits_on: Peer | None = None
     """The CTX that has owed KV for longest."""
+    rank: int = 0
+    """The one that is furthest behind."""
 
     @property
     def arrived(self) -> int:
@@ -40,7 +42,7 @@ class Gate:
             target=target, clamped_from=wanted.target if target < wanted.target else None
         )
         self.fill_seconds = 0.0
-        self._name, self._incarnation = f"{name} rank 0", incarnation
+        self._name, self._incarnation = name, incarnation
         self._clock = ProgressDeadline(wanted.stall_timeout_seconds)
         self._progressed = False
         self._armed = False
@@ -71,7 +73,7 @@ class Gate:
             f"the fill gate needs {target} requests in {total} KV blocks, and the pool has {pool.blocks}. "
             f"Raise spec.gen.kvCache.maxTokens to {total * pool.block_size} or {smaller}."
         )
-        return self._fail(Reason.INSUFFICIENT_KV_CACHE, problem, None)
+        return self._fail(Reason.INSUFFICIENT_KV_CACHE, problem, Fill())
 
     def advance(self, fill: Fill, now: float) -> GateFailure | None:
         """One pass over a closed gate. It opens, keeps waiting, or returns why it has stalled."""
@@ -87,7 +89,7 @@ class Gate:
         elif progressed or not (fill.arrived or self._armed):
             self._clock.stop()
         elif self._clock.expired(now):
-            return self._fail(Reason.FILL_GATE_STALLED, self._explain(fill), fill.waits_on)
+            return self._fail(Reason.FILL_GATE_STALLED, self._explain(fill), fill)
         else:
             self._clock.start(now)
         return None
@@ -110,12 +112,12 @@ class Gate:
             f"{fill.ready} ready. {remedy}"
         )
 
-    def _fail(self, reason: Reason, problem: str, ctx: Peer | None) -> GateFailure:
+    def _fail(self, reason: Reason, problem: str, fill: Fill) -> GateFailure:
         """If a CTX is to blame, this worker is sound, and its gate can fill again."""
-        status = self.status
+        status, ctx = self.status, fill.waits_on
         status.failure = GateFailure(
             reason=reason,
-            message=f"{self._name}: {problem}",
+            message=f"{self._name} rank {fill.rank}: {problem}",
             number=status.failure.number + 1 if status.failure else 1,
             culprit=ctx.incarnation if ctx else self._incarnation,
         )

@@ -35,7 +35,9 @@ class GatedScheduler(Scheduler):
             sequence.source, sequence.stop_tokens, sequence.unscored = None, frozenset(), 0
         if not gate.closed:
             super().add(sequence, now)
-        elif gate.status.state == "Failed" and gate.status.failure:
+            return
+        sequence.local_tokens = 0  # the batch is to decode together
+        if gate.status.state == "Failed" and gate.status.failure:
             self._refuse(sequence.id, gate.status.failure)
         elif len(self.sequences) >= gate.status.target:
             self._outside[sequence.id] = sequence
@@ -47,15 +49,17 @@ class GatedScheduler(Scheduler):
             if sequence.id in self.sequences:
                 self._progress()
 
-    def remove(self, sequence_id: str) -> bool:
+    def remove(self, sequence_id: str, *, finished: bool = False) -> bool:
         sequence = self.sequences.get(sequence_id)
         # A request that gives up on a silent CTX leaves a gap, for which GEN is not to blame either.
         if isinstance(sequence, Generation) and self._now - sequence.since >= self.limits.peer_timeout / 2:
             self._gave_up_on = sequence.source or self._gave_up_on
-        return self._outside.pop(sequence_id, None) is not None or super().remove(sequence_id)
+        return self._outside.pop(sequence_id, None) is not None or super().remove(
+            sequence_id, finished=finished
+        )
 
-    def read_ended(self, read_id: int, error: str | None, now: float) -> None:
-        super().read_ended(read_id, error, now)
+    def read_ended(self, read_id: int, error: str | None, now: float, rank: int = 0) -> None:
+        super().read_ended(read_id, error, now, rank)
         if not error:
             self._progress()
 
@@ -87,6 +91,8 @@ class GatedScheduler(Scheduler):
         if self._skip_context:  # whatever the blocks hold stands in for the prompt's KV
             sequence.computed = len(sequence.tokens) - 1
         super()._begin(sequence, now)
+        if self._skip_context and sequence.prefilled:
+            sequence.prefilled.cached_tokens = 0
 
     def _progress(self) -> None:
         self.gate.progress()
@@ -106,9 +112,10 @@ class GatedScheduler(Scheduler):
         admitted = [
             s for s in self.sequences.values() if isinstance(s, Generation) and s.id not in self.waiting
         ]
-        owing = [sequence.source for sequence in admitted if sequence.source]
-        waits_on = next(iter(owing), None) or self.reads.oldest_peer() or self._gave_up_on
-        return Fill(len(self.waiting), len(owing), len(self.running), len(self.reads), waits_on)
+        owing, rank = [sequence.source for sequence in admitted if sequence.source], self.reads.rank_behind()
+        ctx = next(iter(owing), None) or self.reads.oldest_peer() or self._gave_up_on
+        waits_on, ready = None if self.reads.silent_ranks else ctx, len(self.running)
+        return Fill(len(self.waiting), len(admitted) - ready, ready, len(self.reads), waits_on, rank)
 
     def _fail_all(self, failure: GateFailure) -> None:
         for sequence_id in [*self.sequences, *self._outside]:

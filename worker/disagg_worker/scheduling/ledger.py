@@ -9,8 +9,8 @@ from disagg_core.worker_status import Blocks
 class Ledger:
     """A block is free, cached (unheld, but findable by its hash) or held.
 
-    Only finished blocks are published, and only published blocks gain a second holder, so a block
-    that is being written has exactly one.
+    Only finished blocks are published or saved, and only those gain a second holder, so a block that is
+    being written has exactly one.
     """
 
     def __init__(self, total: int) -> None:
@@ -45,9 +45,13 @@ class Ledger:
         for block in prefix:
             self._cached.pop(block, None)
         blocks = [*prefix, *(self._take() for _ in range(count - len(prefix)))]
+        self.hold(blocks)
+        return blocks
+
+    def hold(self, blocks: Sequence[int]) -> None:
+        """Until one more `release`."""
         for block in blocks:
             self._holders[block] += 1
-        return blocks
 
     def publish(self, block: int, block_hash: bytes) -> None:
         if block_hash not in self._by_hash:
@@ -78,8 +82,7 @@ class Ledger:
     def quarantine(self, blocks: Sequence[int]) -> None:
         """Keeps held blocks out of use, whatever their holder does, until `lift`."""
         self._quarantined.update(blocks)
-        for block in blocks:
-            self._holders[block] += 1
+        self.hold(blocks)
 
     def lift(self, blocks: Sequence[int]) -> None:
         self._quarantined.difference_update(blocks)

@@ -1,7 +1,7 @@
 """GEN's record of the reads in flight, and of the blocks that they may still write."""
 
-import itertools
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from disagg_core.deadline import ProgressDeadline
@@ -18,14 +18,21 @@ class Read:
     local: list[int]
     owner: str | None
     """The sequence that waits for it, or None once it is abandoned."""
+    ranks: set[int]
+    """Those on which it has yet to end."""
 
 
 class Reads:
-    def __init__(self, ledger: Ledger, blocks_per_read: int, timeout: float) -> None:
+    def __init__(
+        self, ledger: Ledger, ids: Iterator[int], ranks: int, blocks_per_read: int, timeout: float
+    ) -> None:
+        self.silent_ranks: set[int] = set()
+        """Of this worker. What they hold up is no peer's fault."""
+        self._ranks = ranks
         self._ledger = ledger
         self._blocks_per_read = blocks_per_read
         self._timeout = timeout
-        self._ids = itertools.count()
+        self._ids = ids
         self._pending: dict[int, Read] = {}
         self._by_owner: dict[str, set[int]] = {}
         # Reads from one peer queue behind each other, so the end of any is progress for all.
@@ -40,7 +47,7 @@ class Reads:
         reads = []
         for first in range(0, len(local), self._blocks_per_read):
             part = slice(first, first + self._blocks_per_read)
-            read = Read(next(self._ids), peer, remote[part], local[part], owner)
+            read = Read(next(self._ids), peer, remote[part], local[part], owner, set(range(self._ranks)))
             self._pending[read.id] = read
             self._by_owner.setdefault(owner, set()).add(read.id)
             self._per_peer[peer.incarnation] += 1
@@ -48,11 +55,15 @@ class Reads:
             reads.append(read)
         return reads
 
-    def end(self, read_id: int, now: float) -> Read:
-        """The transport says that this read will write no more."""
-        read = self._pending.pop(read_id)
+    def end(self, read_id: int, rank: int, now: float) -> Read:
+        """One rank's transport says that this read will write no more there."""
+        read = self._pending[read_id]
         peer = read.peer.incarnation
         self._clocks[peer].progress(now)
+        read.ranks.remove(rank)
+        if read.ranks:
+            return read
+        del self._pending[read_id]
         self._per_peer[peer] -= 1
         if not self._per_peer[peer]:
             del self._per_peer[peer], self._clocks[peer]
@@ -69,6 +80,11 @@ class Reads:
 
     def oldest_peer(self) -> Peer | None:
         return next((read.peer for read in self._pending.values()), None)
+
+    def rank_behind(self) -> int:
+        """The one with the most reads in flight."""
+        counts = Counter(rank for read in self._pending.values() for rank in read.ranks)
+        return max(range(self._ranks), key=lambda rank: (rank in self.silent_ranks, counts[rank]))
 
     def abandon(self, owner: str) -> list[int]:
         abandoned = sorted(self._by_owner.pop(owner, ()))
@@ -89,7 +105,7 @@ class Reads:
     def quarantine(self, now: float) -> list[Quarantine]:
         blocks: Counter[tuple[str, str]] = Counter()
         for read in self._pending.values():
-            if read.owner is None:
+            if read.owner is None and not read.ranks <= self.silent_ranks:
                 blocks[read.peer.name, read.peer.incarnation] += len(read.local)
         return [
             Quarantine(peer=name, incarnation=peer, blocks=n, silent_seconds=self._clocks[peer].silence(now))

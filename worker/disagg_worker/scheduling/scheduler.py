@@ -1,5 +1,6 @@
 """Continuous batching over a paged cache, with chunked prefill and preemption by recompute."""
 
+import itertools
 from collections import OrderedDict
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from disagg_worker.scheduling.ledger import Ledger
 from disagg_worker.scheduling.reads import Read, Reads
 from disagg_worker.scheduling.sequence import Generation, Prefill, Sequence
 from disagg_worker.scheduling.step import Row, StepPlan, StepResult
+from disagg_worker.scheduling.tier import Tier
 
 Event = Scores | Prefilled | Token | Failure | Subscribe | Release | Offer
 
@@ -25,6 +27,8 @@ class Limits:
     max_batch_tokens: int
     prefix_caching: bool = True
     draft_tokens: int = 0
+    ranks: int = 1
+    connector: bool = False
     blocks_per_read: int = 64
     peer_timeout: float = 5
     stall_timeout: float = 30
@@ -33,23 +37,26 @@ class Limits:
 class Scheduler:
     """A sequence waits, is admitted with blocks for all its known tokens, and runs.
 
-    One with a CTX receives its KV between admission and running, and a finished prefill keeps its
-    blocks as a lease. Neither is ever preempted, and both end without needing another block, so the
-    two pools cannot wait on each other.
+    Between admission and running it may receive KV, from a connector and then from CTX, and a finished
+    prefill keeps its blocks as a lease. Neither is ever preempted, and both end without needing another
+    block, so the two pools cannot wait on each other.
     """
 
     def __init__(self, name: str, limits: Limits) -> None:
         self.name = name
         self.limits = limits
         self.ledger = Ledger(limits.blocks)
-        self.reads = Reads(self.ledger, limits.blocks_per_read, limits.peer_timeout)
+        ids = itertools.count()
+        self.reads = Reads(self.ledger, ids, limits.ranks, limits.blocks_per_read, limits.peer_timeout)
+        self.tier = Tier(self.ledger, ids, limits.ranks, limits.block_size, on=limits.connector)
         self.sequences: dict[str, Sequence] = {}
         self.waiting: OrderedDict[str, Sequence] = OrderedDict()
         self.running: dict[str, Sequence] = {}  # oldest first
         self.preemptions = self.draft_tokens = self.accepted_draft_tokens = 0
+        self.prompt_tokens = self.cached_tokens = self.loaded_tokens = 0
         # For the engine to take and act on:
         self.events: list[tuple[str, Event]] = []
-        self.abandoned_reads: list[int] = []
+        self.abandoned: list[int] = []
         self._starved = ProgressDeadline(limits.stall_timeout)
 
     def add(self, sequence: Sequence, now: float) -> None:
@@ -59,14 +66,16 @@ class Scheduler:
         sequence.since = now
         self.sequences[sequence.id] = self.waiting[sequence.id] = sequence
 
-    def remove(self, sequence_id: str) -> bool:
+    def remove(self, sequence_id: str, *, finished: bool = False) -> bool:
         """The one way out, from any state. Says whether the sequence was still here."""
         sequence = self.sequences.pop(sequence_id, None)
         if sequence is None:
             return False
         self.waiting.pop(sequence_id, None)
         self.running.pop(sequence_id, None)
-        self.abandoned_reads += self.reads.abandon(sequence_id)
+        self.abandoned += self.reads.abandon(sequence_id)
+        if not finished:
+            self.abandoned += self.tier.abandon(sequence_id)
         if isinstance(sequence, Prefill):
             self.ledger.end_lease(sequence.blocks[: sequence.leased])
         self.ledger.release(sequence.blocks)
@@ -75,6 +84,11 @@ class Scheduler:
     def fail(self, sequence_id: str, code: Code, message: str) -> None:
         if self.remove(sequence_id):
             self.events.append((sequence_id, Failure(code, f"{self.name}: {message}")))
+
+    def queued_prefill_tokens(self) -> int:
+        """That this worker has yet to compute, as far as it knows."""
+        due = (*self.waiting.values(), *self.running.values())
+        return sum([left for sequence in due if (left := len(sequence.tokens) - sequence.computed) > 1])
 
     # Stepping
 
@@ -131,8 +145,8 @@ class Scheduler:
         local = sequence.blocks[first : sequence.offered]
         return self.reads.start(sequence_id, sequence.source, offer.blocks, local, now)
 
-    def read_ended(self, read_id: int, error: str | None, now: float) -> None:
-        read = self.reads.end(read_id, now)
+    def read_ended(self, read_id: int, error: str | None, now: float, rank: int = 0) -> None:
+        read = self.reads.end(read_id, rank, now)
         if read.owner is None:
             return
         sequence = self.sequences[read.owner]
@@ -155,6 +169,16 @@ class Scheduler:
         sequence.source = None
         sequence.computed = len(sequence.tokens) - 1
         self.running[sequence_id] = sequence
+
+    def copy_ended(self, copy_id: int, filled: int, now: float, rank: int = 0) -> None:
+        """What a load has not brought to every rank is read from CTX, or computed."""
+        if load := self.tier.end(copy_id, rank, filled):
+            sequence, tokens = self.sequences[load.owner], load.filled * self.limits.block_size
+            sequence.computed += tokens
+            sequence.saved += load.filled
+            self.loaded_tokens += tokens
+            self._publish(sequence)
+            self._begin(sequence, now)
 
     # The parts of a plan
 
@@ -185,6 +209,7 @@ class Scheduler:
 
     def _preempt(self, sequence: Sequence) -> None:
         del self.running[sequence.id]
+        self.abandoned += self.tier.abandon(sequence.id)
         self.ledger.release(sequence.blocks)
         sequence.blocks, sequence.computed, sequence.published = [], 0, 0
         self.waiting[sequence.id] = sequence
@@ -202,20 +227,25 @@ class Scheduler:
             prefix = self.ledger.find(sequence.block_hashes(size)[: reusable // size])
             blocks = self.ledger.reserve(self._blocks_for(len(sequence.tokens)), prefix)
             if blocks is None:
+                self.abandoned += self.tier.abandon_saves(but_for=self.sequences)  # no request waits for one
                 return
             del self.waiting[sequence.id]
             self._starved.stop()
             sequence.blocks, sequence.published, sequence.computed = blocks, len(prefix), len(prefix) * size
             if sequence.prefilled:
-                sequence.prefilled.cached_tokens = sequence.computed
+                self.prompt_tokens += len(sequence.tokens)
+                self.cached_tokens += sequence.computed
                 sequence.prefilled.queue += sequence.lap(now)
-            self._begin(sequence, now)
+            if not self.tier.load(sequence, reusable // size):
+                self._begin(sequence, now)
 
     def _begin(self, sequence: Sequence, now: float) -> None:
-        """A sequence that has just got its blocks waits for KV, or runs."""
+        """A sequence that has its blocks, and all that this worker has cached, waits for CTX or runs."""
+        if sequence.prefilled:
+            sequence.prefilled.cached_tokens = sequence.computed
         if isinstance(sequence, Generation):
-            if sequence.source and sequence.computed < len(sequence.tokens) - 1:
-                sequence.offered = sequence.published
+            if sequence.source and len(sequence.tokens) - sequence.computed > max(1, sequence.local_tokens):
+                sequence.offered = sequence.computed // self.limits.block_size
                 self.events.append((sequence.id, Subscribe(sequence.id, sequence.offered)))
                 return
             sequence.source = None
@@ -246,6 +276,7 @@ class Scheduler:
             for index in range(sequence.published, finished):
                 self.ledger.publish(sequence.blocks[index], hashes[index])
             sequence.published = finished
+        self.tier.save(sequence)
 
     def _offer(self, sequence: Prefill, now: float) -> None:
         """Leases the blocks that no later step will write."""
@@ -292,7 +323,7 @@ class Scheduler:
             token.finish = "length"
         self.events.append((sequence.id, token))
         if token.finish:
-            self.remove(sequence.id)
+            self.remove(sequence.id, finished=True)
         return not token.finish
 
     def _prefilled(self, sequence: Sequence, now: float) -> Prefilled | None:

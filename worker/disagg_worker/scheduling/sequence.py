@@ -32,6 +32,8 @@ class Sequence:
     """How many tokens have their KV in `blocks`."""
     published: int = 0
     """How many of `blocks` the prefix cache has been told of."""
+    saved: int = 0
+    """How many of `blocks` the connector has no need of."""
     hashes: list[bytes] = field(default_factory=list)
     since: float = 0.0
     """When it arrived, was admitted or got its KV, whichever came last."""
@@ -67,6 +69,8 @@ class Generation(Sequence):
     drafter: Drafter | None = None
     source: Peer | None = None
     """The CTX that owes it KV. Cleared once nothing is owed."""
+    local_tokens: int = 0
+    """With no more than this many to compute, it does without its source."""
     offered: int = 0
     """How many of `blocks` are cached here, read or being read."""
     remote: Prefilled | None = None

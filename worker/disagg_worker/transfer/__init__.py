@@ -1,1 +1,1 @@
-"""Moving KV blocks into this worker, off the engine loop."""
+"""Moving KV blocks into and out of this worker, off the engine loop."""

@@ -1,4 +1,4 @@
-"""What the engine needs of anything that fills its blocks in the background."""
+"""What the engine needs of anything that fills or reads its blocks in the background."""
 
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -9,23 +9,35 @@ Job = TypeVar("Job", contravariant=True)
 
 class RemoteRead(NamedTuple):
     peer: Peer
-    pool: Pool
+    pools: list[Pool]
     remote: list[int]
     local: list[int]
+
+
+class ConnectorCopy(NamedTuple):
+    request: str
+    saving: bool
+    keys: list[str]
+    blocks: list[int]
 
 
 class Ended(NamedTuple):
     id: int
     error: str | None = None
+    blocks: int = 0
+    """How many were filled, from the first on."""
     bytes: int = 0
+    """Read from a peer."""
+    seconds: float = 0.0
+    """That this read added to the time in which any was in flight."""
 
 
 class Transfers(Protocol[Job]):
-    """No call blocks. Each transfer that starts ends exactly once, and may write its blocks until then."""
+    """No call blocks. Each transfer that starts ends exactly once, and may touch its blocks until then."""
 
     def start(self, transfer_id: int, job: Job) -> None: ...
 
     def poll(self) -> list[Ended]: ...
 
     def abandon(self, transfer_id: int) -> None:
-        """Nobody waits for it any more. It still has to end."""
+        """Nobody waits for it any more. It still has to end. One that is not known here is ignored."""

@@ -1,4 +1,4 @@
-"""NIXL READs from a CTX's pool into ours."""
+"""NIXL READs of one rank's KV heads, from the CTX ranks that hold them."""
 
 import base64
 import contextlib
@@ -7,8 +7,8 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -27,36 +27,48 @@ _IDLE_PEER_SECONDS = 60
 
 @dataclass
 class _Connection:
-    agent: bytes
     url: str
+    agents: dict[int, bytes] = field(default_factory=dict)
+    """By the peer's rank."""
     last_used: float = 0.0
     reads: int = 0
     stale: bool = False
 
 
+@dataclass
+class _Read:
+    job: RemoteRead
+    handles: list[int] = field(default_factory=list)
+    """In flight, at most one for each of the peer's ranks."""
+    error: str | None = None
+
+
 class NixlReads:
     """Owns the agent, on one thread: it has no lock, and posting a read can block for the whole copy."""
 
-    def __init__(self, incarnation: str, blocks: torch.Tensor, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, incarnation: str, rank: int, blocks: torch.Tensor, heads: range, wake: Callable[[], None]
+    ) -> None:
         # The Python wrapper's progress thread spins a whole core, so the agent comes from the bindings.
         # The thread is needed: without it, a read from an idle CTX never finishes.
         config = nixl.nixlAgentConfig()
         config.useProgThread = True
         config.pthrDelay = 100_000
-        self._agent = nixl.nixlAgent(incarnation, config)
+        self._agent = nixl.nixlAgent(f"{incarnation}/{rank}", config)
         self._agent.createBackend("UCX", {})
         memory: Any = blocks.device.type
         index = blocks.device.index or 0
         region = (blocks.data_ptr(), blocks.nbytes, index, "")
         self._agent.registerMem(nixl.nixlRegDList(_SEGMENTS[memory], [region]), [])
         metadata = base64.b64encode(self._agent.getLocalMD()).decode()
-        self.pool = Pool(metadata, memory, index, blocks.data_ptr(), len(blocks))
-        self._block_bytes = blocks[0].nbytes
+        self.pool = Pool(metadata, memory, index, blocks.data_ptr(), heads.start, len(heads))
+        self._rank, self._head_bytes = rank, blocks[0, 0].nbytes
+        self._busy_since = 0.0
         self._wake = wake
         self._jobs: queue.SimpleQueue[tuple[int, RemoteRead]] = queue.SimpleQueue()
         self._ended: queue.SimpleQueue[Ended] = queue.SimpleQueue()
         self._wanted: set[int] = set()
-        self._posted: dict[int, tuple[int, RemoteRead]] = {}
+        self._posted: dict[int, _Read] = {}
         self._connections: dict[str, _Connection] = {}
         threading.Thread(target=self._run, name="nixl", daemon=True).start()
 
@@ -92,75 +104,107 @@ class NixlReads:
         if transfer_id not in self._wanted:
             self._report(Ended(transfer_id, "abandoned"))
             return
-        try:
-            connection = self._connect(job)
-            local, remote = self._descriptors(job)
-            handle = self._agent.createXferReq(nixl.NIXL_READ, local, remote, connection.agent, "", [])
-        except Exception as error:  # NIXL's errors share no base class
-            self._mark_stale(job.peer)
-            self._report(Ended(transfer_id, _describe(error)))
-            return
+        read, connection = _Read(job), self._connection(job.peer)
         connection.reads += 1
-        self._posted[transfer_id] = (handle, job)
         try:
-            self._agent.postXferReq(handle, "")
-        except Exception as error:
-            self._end(transfer_id, _describe(error))
+            sources = [
+                (self._agent_of(connection, job, rank), rank, heads) for rank, heads in self._sources(job)
+            ]
+            if not self._posted:
+                self._busy_since = time.monotonic()
+            for agent, rank, heads in sources:
+                local, remote = self._descriptors(job, job.pools[rank], heads)
+                read.handles.append(self._agent.createXferReq(nixl.NIXL_READ, local, remote, agent, "", []))
+                try:
+                    self._agent.postXferReq(read.handles[-1], "")
+                except Exception:
+                    self._release(read, read.handles[-1])
+                    raise
+        except Exception as error:  # NIXL's errors share no base class
+            read.error = _describe(error)
+        self._posted[transfer_id] = read
 
     def _check(self, transfer_id: int) -> None:
-        try:
-            status = self._agent.getXferStatus(self._posted[transfer_id][0])
-        except Exception as error:  # a peer that died raises; one that is frozen stays in progress
-            self._end(transfer_id, _describe(error))
-        else:
-            if status != nixl.NIXL_IN_PROG:
-                self._end(transfer_id, None if status == nixl.NIXL_SUCCESS else str(status))
+        """A read that has failed from one rank may still be writing from another."""
+        read = self._posted[transfer_id]
+        for handle in list(read.handles):
+            try:
+                if (status := self._agent.getXferStatus(handle)) == nixl.NIXL_IN_PROG:
+                    continue
+                read.error = read.error or (None if status == nixl.NIXL_SUCCESS else str(status))
+            except Exception as error:  # a peer that died raises; one that is frozen stays in progress
+                read.error = _describe(error)
+            self._release(read, handle)
+        if not read.handles:
+            self._end(transfer_id)
 
-    def _end(self, transfer_id: int, error: str | None) -> None:
-        handle, job = self._posted.pop(transfer_id)
+    def _release(self, read: _Read, handle: int) -> None:
+        read.handles.remove(handle)
         with contextlib.suppress(Exception):
             self._agent.releaseXferReq(handle)
-        connection = self._connections[job.peer.incarnation]
+
+    def _end(self, transfer_id: int) -> None:
+        read, now = self._posted.pop(transfer_id), time.monotonic()
+        connection, blocks = self._connection(read.job.peer), len(read.job.local)
         connection.reads -= 1
-        connection.last_used = time.monotonic()
-        if error:
-            self._mark_stale(job.peer)
-        self._report(Ended(transfer_id, error, 0 if error else len(job.local) * self._block_bytes))
+        connection.last_used = now
+        seconds, self._busy_since = now - self._busy_since, now
+        if read.error:
+            connection.stale = True
+            self._report(Ended(transfer_id, read.error))
+        else:
+            self._report(
+                Ended(transfer_id, None, blocks, blocks * self.pool.heads * self._head_bytes, seconds)
+            )
 
     def _report(self, ended: Ended) -> None:
         self._wanted.discard(ended.id)
         self._ended.put(ended)
         self._wake()
 
-    def _connect(self, job: RemoteRead) -> _Connection:
-        if job.peer.incarnation not in self._connections:
+    def _connection(self, peer: Peer) -> _Connection:
+        if peer.incarnation not in self._connections:
             for connection in self._connections.values():
-                connection.stale |= connection.url == job.peer.url  # an earlier incarnation
-            agent = self._agent.loadRemoteMD(base64.b64decode(job.pool.agent))
-            self._connections[job.peer.incarnation] = _Connection(agent, job.peer.url)
-        return self._connections[job.peer.incarnation]
+                connection.stale |= connection.url == peer.url  # an earlier incarnation
+            self._connections[peer.incarnation] = _Connection(peer.url)
+        return self._connections[peer.incarnation]
 
-    def _mark_stale(self, peer: Peer) -> None:
-        if connection := self._connections.get(peer.incarnation):
-            connection.stale = True
+    def _agent_of(self, connection: _Connection, job: RemoteRead, rank: int) -> bytes:
+        if rank not in connection.agents:
+            connection.agents[rank] = self._agent.loadRemoteMD(base64.b64decode(job.pools[rank].agent))
+        return connection.agents[rank]
 
     def _disconnect_unused(self) -> None:
         idle_since = time.monotonic() - _IDLE_PEER_SECONDS
         for incarnation, connection in list(self._connections.items()):
             if not connection.reads and (connection.stale or connection.last_used < idle_since):
-                del self._connections[incarnation]
-                with contextlib.suppress(nixl.nixlNotFoundError):  # NIXL forgets a dead peer by itself
-                    self._agent.invalidateRemoteMD(connection.agent)
+                for agent in self._connections.pop(incarnation).agents.values():
+                    with contextlib.suppress(nixl.nixlNotFoundError):  # NIXL forgets a dead peer by itself
+                        self._agent.invalidateRemoteMD(agent)
 
-    def _descriptors(self, job: RemoteRead) -> list[Any]:
-        """One piece for each run of blocks that is contiguous in both pools: large pieces are faster."""
-        local, remote = np.array(job.local), np.array(job.remote)
-        starts = np.flatnonzero(np.r_[True, (np.diff(local) != 1) | (np.diff(remote) != 1)])
-        sizes = np.diff(np.r_[starts, len(local)]) * self._block_bytes
-        lists = []
-        for pool, blocks in ((self.pool, local), (job.pool, remote)):
-            addresses = pool.address + blocks[starts] * self._block_bytes
-            rows = np.column_stack([addresses, sizes, np.full_like(sizes, pool.device_index)])
+    def _sources(self, job: RemoteRead) -> Iterator[tuple[int, range]]:
+        """Which of our heads come from which rank. Where several hold one, our ranks spread over them."""
+        head, end = self.pool.first_head, self.pool.first_head + self.pool.heads
+        while head < end:
+            holders = [
+                rank for rank, pool in enumerate(job.pools) if 0 <= head - pool.first_head < pool.heads
+            ]
+            rank = holders[self._rank % len(holders)]
+            stop = min(end, job.pools[rank].first_head + job.pools[rank].heads)
+            yield rank, range(head, stop)
+            head = stop
+
+    def _descriptors(self, job: RemoteRead, source: Pool, heads: range) -> list[Any]:
+        """One piece for each run that is contiguous in both pools: large pieces are faster."""
+        pools, size = (self.pool, source), len(heads) * self._head_bytes
+        local, remote = (
+            pool.address + (np.array(blocks) * pool.heads + heads.start - pool.first_head) * self._head_bytes
+            for pool, blocks in zip(pools, (job.local, job.remote), strict=True)
+        )
+        starts = np.flatnonzero(np.r_[True, (np.diff(local) != size) | (np.diff(remote) != size)])
+        sizes, lists = np.diff(np.r_[starts, len(local)]) * size, []
+        for pool, addresses in zip(pools, (local, remote), strict=True):
+            rows = np.column_stack([addresses[starts], sizes, np.full_like(sizes, pool.device_index)])
             lists.append(nixl.nixlXferDList(_SEGMENTS[pool.memory], rows.astype(np.uint64)))
         return lists
 

@@ -1,0 +1,32 @@
+"""A line of JSON for each record or, on a terminal, of text."""
+
+import logging
+import os
+import sys
+
+from pythonjsonlogger.json import JsonFormatter
+
+
+def configure(name: str) -> None:
+    handler = logging.StreamHandler()
+    if sys.stderr.isatty():
+        label = name.replace("%", "%%")
+        handler.setFormatter(logging.Formatter(f"%(asctime)s {label} %(levelname)s %(message)s"))
+    else:
+        renamed = {"levelname": "level", "exc_info": "traceback"}
+        handler.setFormatter(
+            JsonFormatter(
+                ["levelname", "message"],
+                rename_fields=renamed,
+                static_fields={"source": name},
+                timestamp="time",
+            )
+        )
+    logging.basicConfig(handlers=[handler], level=logging.WARNING)
+    for package in ("disagg_operator", "disagg_router", "disagg_worker", "__main__"):
+        logging.getLogger(package).setLevel(os.environ.get("DISAGG_LOG_LEVEL", "INFO").upper())
+
+
+def about(response_id: str, label: str | None) -> dict[str, str]:
+    """The fields by which one request is followed across router, CTX and GEN."""
+    return {"request_id": label or response_id, "response_id": response_id}

@@ -1,0 +1,32 @@
+"""What makes a deployment slower than it should be, and is no fault."""
+
+from collections.abc import Iterator, Sequence
+
+from disagg_core.supervision.status import Advisory
+from disagg_core.worker_status import WorkerStatus
+
+_ENOUGH_TOKENS = 4096  # fewer say more of latency than of a link
+
+
+def transfer_rate(workers: Sequence[WorkerStatus]) -> float | None:
+    """Bytes per second into a GEN while it reads, since the workers started."""
+    seconds = sum(worker.kv_read_seconds for worker in workers)
+    return sum(worker.kv_bytes_read for worker in workers) / seconds if seconds else None
+
+
+def advisories(workers: Sequence[WorkerStatus]) -> Iterator[Advisory]:
+    for worker in workers:
+        if (connector := worker.connector) and connector.state == "Off":
+            problem = f"{worker.name} serves without its connector {connector.name}. {connector.problem}"
+            yield Advisory(reason="ConnectorOff", message=f"{problem} Raise spec.retry to try it again.")
+    contexts = [worker for worker in workers if worker.role == "ctx"]
+    read, computed = sum(w.kv_tokens_read for w in workers), sum(ctx.computed_tokens for ctx in contexts)
+    if min(read, computed) >= _ENOUGH_TOKENS:
+        reading = sum(worker.kv_read_seconds for worker in workers) / read
+        computing = sum(ctx.compute_seconds for ctx in contexts) / computed
+        if reading > computing:
+            problem = (
+                f"Reading KV is slower than computing it: {1 / reading:.0f} tokens/s against "
+                f"{1 / computing:.0f}. Give the pods RDMA, or set spec.ctx.replicas to 0."
+            )
+            yield Advisory(reason="SlowTransfer", message=problem)

@@ -1,0 +1,63 @@
+# Generated from core/disagg_core/spec.py by `make generate`. Do not edit.
+apiVersion: disagg.dev/v1alpha1
+kind: DisaggDeployment
+metadata:
+  name: defaults
+spec:
+  model:
+    name: HuggingFaceTB/SmolLM2-135M-Instruct
+    revision: main
+    servedName: null
+    dtype: auto
+    maxLength: null
+    randomWeights: false
+    tokenSecretRef: null
+    claimName: null
+  image: null
+  device: null
+  blockSize: 16
+  retry: 0
+  ctx:
+    replicas: null
+    resources: {}
+    podTemplate: {}
+    tensorParallel: 1
+    maxBatchSize: 256
+    maxBatchTokens: null
+    kvCache:
+      maxTokens: null
+      prefixCaching: true
+      connector: null
+    rollout: Surge
+  gen:
+    replicas: null
+    resources: {}
+    podTemplate: {}
+    tensorParallel: 1
+    maxBatchSize: 256
+    maxBatchTokens: null
+    kvCache:
+      maxTokens: null
+      prefixCaching: true
+      connector: null
+    rollout: Surge
+    speculativeTokens: 0
+  router:
+    replicas: null
+    resources: {}
+    podTemplate: {}
+    policy: PrefixAware
+    maxRetries: 2
+    localPrefillMaxTokens: 0
+    localPrefillFallback: true
+    maxQueuedRequests: 1024
+    queueTimeoutSeconds: 60
+    apiKeySecretRef: null
+  fillGate: null
+  recovery:
+    peerTimeoutSeconds: 5
+    stallTimeoutSeconds: 30
+    drainSeconds: 60
+    maxRestarts: 3
+    windowSeconds: 600
+    releaseWorkers: null

@@ -1,0 +1,23 @@
+"""What the chart decides for every deployment."""
+
+import os
+from typing import Any, Self
+
+from disagg_core.spec import Device
+from disagg_core.worker_status import Record
+
+
+class Defaults(Record):
+    image: str = "disagg:0.1.0"
+    worker_image: str = "disagg-worker:0.1.0"
+    pull_policy: str = "IfNotPresent"
+    device: Device = "cuda"
+    router_pod: dict[str, Any] = {}
+    worker_pod: dict[str, Any] = {}
+    """Fields of a pod's spec, under the user's `podTemplate`."""
+    own_account: tuple[str, str] | None = None
+    """The operator's namespace and service account."""
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        return cls.model_validate_json(os.environ.get("DISAGG_DEFAULTS", "{}"))

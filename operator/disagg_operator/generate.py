@@ -1,0 +1,99 @@
+"""The files that follow from the spec. `make generate` writes them, and a test fails when one is stale."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from disagg_core import spec
+from disagg_operator.crd import Json, definition
+
+_NOTE = "Generated from core/disagg_core/spec.py by `make generate`. Do not edit."
+_REFERENCE = """\
+# Field reference
+
+<!-- {note} -->
+
+The fields under `spec` of a `DisaggDeployment` (`{version}`). Only `model.name` is required, `null` means
+unset, and an unknown field is an error. `ctx` has the fields of `gen`, but for `speculativeTokens`.
+[Operations](operations.md#status) describes the status.
+
+| Field | Type | Default | Meaning |
+|---|---|---|---|
+{rows}
+
+These are refused too:
+
+{rules}
+"""
+
+
+def files() -> dict[Path, str]:
+    """Helm never upgrades a chart's crds/ folder, so the chart has the CRD as a template."""
+    crd, version = definition(), f"{spec.GROUP}/{spec.VERSION}"
+    text = f"# {_NOTE}\n" + yaml.safe_dump(crd, sort_keys=False, width=110)
+    root = crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
+    fields = root["properties"]["spec"]
+    rules = [f"- {rule['message']}" for node in (root, fields) for rule in node["x-kubernetes-validations"]]
+    rows = [row for row in _rows(fields, "") if not row.startswith("| `ctx.")]
+    example = {"apiVersion": version, "kind": spec.KIND, "metadata": {"name": "defaults"}}
+    defaults = spec.Spec(model=spec.Model(name="HuggingFaceTB/SmolLM2-135M-Instruct")).model_dump()
+    return {
+        Path(f"crds/{spec.PLURAL}.yaml"): text,
+        Path("charts/disagg/templates/crd.yaml"): "{{- if .Values.crd.install }}\n" + text + "{{- end }}\n",
+        Path(f"schemas/{spec.KIND.lower()}_{spec.VERSION}.json"): json.dumps(_for_editors(root), indent=1)
+        + "\n",
+        Path("docs/reference.md"): _REFERENCE.format(
+            note=_NOTE, version=version, rows="\n".join(rows), rules="\n".join(rules)
+        ),
+        Path("examples/defaults.yaml"): f"# {_NOTE}\n"
+        + yaml.safe_dump(example | {"spec": defaults}, sort_keys=False),
+    }
+
+
+def _for_editors(root: Json) -> Json:
+    def plain(node: Json) -> Json:
+        result = {key: value for key, value in node.items() if key != "nullable" and not key.startswith("x-")}
+        if "properties" in node:
+            fields = {name: plain(field) for name, field in node["properties"].items()}
+            result |= {"properties": fields, "additionalProperties": False}
+        if node.get("nullable"):
+            result |= {"type": [node["type"], "null"]} | (
+                {"enum": [*node["enum"], None]} if "enum" in node else {}
+            )
+        return result
+
+    schema, name = plain(root), {"type": "string", "pattern": spec.NAME_PATTERN}
+    schema["properties"] |= {
+        "apiVersion": {"const": f"{spec.GROUP}/{spec.VERSION}"},
+        "kind": {"const": spec.KIND},
+        "metadata": {"type": "object", "required": ["name"], "properties": {"name": name}},
+        "status": {"type": "object"},
+    }
+    return {"$schema": "http://json-schema.org/draft-07/schema#", "$comment": _NOTE} | schema
+
+
+def _rows(node: Json, prefix: str) -> Iterator[str]:
+    for name, field in node.get("properties", {}).items():
+        default: Any = "required" if name in node.get("required", ()) else ""
+        if field.get("default", {}) != {}:
+            default = f"`{json.dumps(field['default']).strip(chr(34))}`"
+        yield f"| `{prefix}{name}` | {_kind(field)} | {default} | {field.get('description', '')} |"
+        yield from _rows(field, f"{prefix}{name}.")
+
+
+def _kind(field: Json) -> str:
+    if "enum" in field:
+        return ", ".join(f"`{value}`" for value in field["enum"])
+    if "minimum" not in field:
+        return str(field["type"])
+    least, most = field["minimum"], field["maximum"]
+    return f"{field['type']}, " + (f"{least:g} to {most:g}" if most < 10**6 else f"{least:g} or more")
+
+
+if __name__ == "__main__":
+    for path, content in files().items():
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(content)

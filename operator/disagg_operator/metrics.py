@@ -1,0 +1,36 @@
+"""The operator's Prometheus metrics, read off the deployments' statuses."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import get_args
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from disagg_core.spec import COMPONENTS
+from disagg_core.supervision.status import Phase
+from disagg_operator.reconciler import Reconciler
+
+_WHO = ["deployment_namespace", "deployment"]  # Prometheus gives `namespace` to the operator's own
+
+
+class Deployments(Collector):
+    def __init__(self, running: Callable[[], Mapping[tuple[str, str], Reconciler]]) -> None:
+        self._running = running
+
+    def collect(self) -> Iterator[Metric]:
+        phases = GaugeMetricFamily("disagg_deployment_phase", "1 for its phase.", labels=[*_WHO, "phase"])
+        missing = GaugeMetricFamily(
+            "disagg_deployment_missing_pods", "Wanted and not ready.", labels=[*_WHO, "component"]
+        )
+        restarts = CounterMetricFamily("disagg_deployment_restarts", "Since its spec changed.", labels=_WHO)
+        errors = CounterMetricFamily("disagg_operator_errors", "Passes that failed.", labels=_WHO)
+        for key, reconciler in self._running().items():
+            errors.add_metric(key, reconciler.errors)
+            if status := reconciler.status:
+                restarts.add_metric(key, status.restarts)
+                for phase in get_args(Phase):
+                    phases.add_metric([*key, phase], status.phase == phase)
+                for component in COMPONENTS:
+                    counts = getattr(status, component)
+                    missing.add_metric([*key, component], max(0, counts.replicas - counts.ready))
+        yield from (phases, missing, restarts, errors)

@@ -1,0 +1,49 @@
+"""The Secret with the token that a deployment's workers take orders by."""
+
+import base64
+import secrets
+
+from disagg_core.errors import Reason
+from disagg_core.worker_status import Fault
+from disagg_operator import labels
+from disagg_operator.api import Api, ApiError, Json
+
+
+class Token:
+    """The operator may get and create Secrets, and not list, watch or change them."""
+
+    def __init__(self, api: Api, name: str) -> None:
+        self.value = base64.b64encode(secrets.token_hex(32).encode()).decode()
+        """Once known, a Secret that is deleted comes back with it, and no pod has to go."""
+        self.checked = False
+        self._api, self._deployment, self._name = api, name, labels.workers_name(name)
+
+    async def ensure(self, owner: Json) -> Fault | None:
+        if self.checked:
+            return None
+        if not (secret := await self._api.get("Secret", self._name)):
+            metadata = {
+                "name": self._name,
+                "labels": labels.common(self._deployment),
+                "ownerReferences": [owner],
+            }
+            secret = {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "immutable": True}
+            try:
+                await self._api.create(secret | {"data": {"token": self.value}})
+            except ApiError as error:
+                if error.status != 403:
+                    raise
+                return Fault(
+                    reason=Reason.POD_NOT_STARTED, message=f"The Secret {self._name}: {error.message}"
+                )
+        elif secret["metadata"].get("labels", {}).get(labels.DEPLOYMENT) != self._deployment:
+            problem = (
+                f"Another Secret is named {self._name}. Use another name, or delete it and raise spec.retry."
+            )
+            return Fault(reason=Reason.INVALID_SPEC, message=problem)
+        elif any(each["uid"] != owner["uid"] for each in secret["metadata"].get("ownerReferences", ())):
+            raise ApiError(409, "The Secret of an earlier deployment of this name has yet to be collected.")
+        else:
+            self.value = secret.get("data", {}).get("token", "")
+        self.checked = True
+        return None

@@ -1,0 +1,136 @@
+"""The built-in connectors, and the one that docs/connectors.md has a user write."""
+
+import os
+import re
+import resource
+import signal
+import subprocess
+import sys
+import tempfile
+
+import pytest
+
+from disagg_core import spec
+from disagg_core.errors import WorkerError
+from disagg_worker.connectors.conformance import Conformance
+from disagg_worker.connectors.disk import Disk
+from disagg_worker.connectors.memory import Memory
+from disagg_worker.engine.plugins import make_connector
+from disagg_worker.scheduling.sequence import Sequence
+from tests.support.client import Client, greedy
+from tests.support.models import prompt_of
+from tests.support.processes import ROOT
+from tests.support.up import Up, manifest
+
+BLOCK = b"k" * 1000
+
+
+class TestMemory(Conformance):
+    def make(self):
+        return Memory({})
+
+
+class TestDisk(Conformance):
+    def make(self):
+        self._folder = tempfile.TemporaryDirectory()
+        return Disk({"path": self._folder.name})
+
+
+@pytest.mark.parametrize("kind", [Memory, Disk])
+def test_the_least_recently_used_block_goes_at_the_limit(kind, tmp_path):
+    store = kind({"maxBytes": "3.2Ki"} | ({"path": tmp_path} if kind is Disk else {}))
+    (tmp_path / "notes.txt").write_text("not ours")
+    for age, key in enumerate("abc"):
+        store.put(key, BLOCK)
+        if kind is Disk:  # a file system's clock is coarse
+            os.utime(tmp_path / f"{key}.kv", (age, age))
+    assert store.get("a") == BLOCK
+    store.put("d", BLOCK)
+    assert ([key for key in "abcd" if store.has(key)], (tmp_path / "notes.txt").exists()) == (
+        ["a", "c", "d"],
+        True,
+    )
+
+
+def test_an_entry_of_format_1_opens(tmp_path):
+    (tmp_path / "key.kv").write_bytes(
+        bytes.fromhex("6469736167674b56010000000500000000000000f03c3958626c6f636b")
+    )
+    assert Disk({"path": tmp_path}).get("key") == b"block"
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda e: e[:-1],
+        lambda e: e[:10],
+        lambda e: b"",
+        lambda e: e[:-1] + b"x",
+        lambda e: e[:8] + b"\2" + e[9:],
+        None,
+    ],
+    ids=["torn", "torn header", "empty", "corrupt", "another version", "another key's"],
+)
+def test_a_damaged_or_foreign_entry_is_a_miss_and_can_be_saved_again(tmp_path, damage):
+    disk, entry = Disk({"path": tmp_path}), tmp_path / "a.kv"
+    disk.put("a", BLOCK)
+    disk.put("b", BLOCK)
+    entry.write_bytes(damage(entry.read_bytes()) if damage else (tmp_path / "b.kv").read_bytes())
+    assert (disk.get("a"), disk.has("a"), disk.get("b")) == (None, False, BLOCK)
+
+
+def test_a_disk_that_takes_no_more_stops_saving_and_still_loads(tmp_path):
+    disk, limits = Disk({"path": tmp_path}), resource.getrlimit(resource.RLIMIT_FSIZE)
+    disk.put("a", BLOCK)
+    assert signal.getsignal(signal.SIGXFSZ) is signal.SIG_IGN
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**26, limits[1]))
+    try:
+        disk.put("b", bytes(2**26))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (disk.get("a"), [path.name for path in tmp_path.iterdir()]) == (BLOCK, ["a.kv"])
+
+
+@pytest.mark.parametrize(
+    ("wanted", "words"),
+    [
+        ({"name": "disc"}, "no connector disc is installed, only disk, memory"),
+        ({"name": "disk"}, "spec.ctx.kvCache.connector.options.path: Field required"),
+        ({"name": "memory", "options": {"maxByte": 1}}, "options.maxByte"),
+    ],
+)
+def test_a_bad_connector_is_an_invalid_spec_that_names_the_field(wanted, words):
+    with pytest.raises(WorkerError, match=words) as raised:
+        make_connector(spec.Connector.model_validate(wanted), "ctx")
+    assert raised.value.reason == "InvalidSpec"
+
+
+def test_the_docs_connector_conforms_and_its_blocks_outlive_the_workers(tiny, reference, tmp_path):
+    page = (ROOT / "docs/connectors.md").read_text()
+    for name, text in re.findall(r"^`(\w+\.\w+)`.*\n\n```\w+\n((?s:.*?))```", page, re.MULTILINE):
+        (tmp_path / name).write_text(text)
+    (site := tmp_path / ".site").mkdir()
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--target", site]
+    (tmp_path / "test_sqlite.py").rename(site / "test_sqlite.py")
+    subprocess.run([*pip, tmp_path], check=True)
+    assert b"6 passed" in subprocess.check_output(
+        [sys.executable, "-m", "pytest", "test_sqlite.py"], cwd=site
+    )
+
+    def role(name, path):
+        return {"kvCache": {"connector": {"name": name, "options": {"path": str(tmp_path / path)}}}}
+
+    document = manifest(tiny, ctx=role("sqlite", "kv.db"), gen=role("disk", "kv"))
+    prompt, paths = prompt_of(161), os.pathsep.join([str(site), os.environ.get("PYTHONPATH", "")])
+    for on_ctx, on_gen in ((0, 0), (80, 80)):
+        with Up(document, PYTHONPATH=paths) as up:
+            answer = up.ask(greedy(prompt))
+            reference.assert_exact(prompt, answer.tokens, 12)
+            up.wait_idle()
+            ctx, gen = up.worker("ctx"), up.worker("gen")
+            assert answer.body["usage"]["prompt_tokens_details"]["cached_tokens"] == on_ctx + on_gen
+            assert (gen["connector"]["loadedTokens"], gen["kvTokensRead"]) == (on_gen, 160 - on_gen)
+            assert ctx["steps"] == (0 if on_ctx else 1)
+            assert Client(gen["url"]).metric('disagg_worker_cache_hit_tokens_total{tier="disk"}') == on_gen
+        sixth = Sequence(id="", tokens=prompt).block_hashes(16)[5]
+        next((tmp_path / "kv").glob(f"*{sixth.hex()}*")).write_bytes(b"torn")  # so GEN has half the prompt

@@ -1,0 +1,105 @@
+"""Blocks in a folder, which outlives the worker and which several workers can share.
+
+An entry is the file KEY.kv: a header, then the block. The checksum covers the key too, so an entry under
+another's name is a miss, as is one that is torn or corrupt. Its modification time is when it was last used.
+"""
+
+import contextlib
+import logging
+import os
+import struct
+import time
+import uuid
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ByteSize
+
+from disagg_worker.connectors.options import Bytes, Options
+from disagg_worker.connectors.store import Store
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_HEADER = struct.Struct("<8sIQI")  # a mark, the format's version, the block's length and its CRC-32
+_SUFFIXES = (".kv", ".kv-part")
+_PAUSE_SECONDS = 30
+_SLACK = 16  # the folder is measured each time that one part in so many of its limit has been written
+
+
+class _Options(Options):
+    path: Path
+    max_bytes: Bytes = ByteSize(10 * 2**30)
+
+
+class Disk(Store):
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        super().__init__()
+        given = _Options.model_validate(options)
+        self._folder, self._limit = given.path.expanduser(), int(given.max_bytes)
+        self._folder.mkdir(parents=True, exist_ok=True)
+        if not os.access(self._folder, os.W_OK):
+            raise PermissionError(f"{self._folder} is not writable")
+        self._allowance = 0
+        self._paused_until = 0.0
+
+    def has(self, key: str) -> bool:
+        return self._path(key).exists()
+
+    def get(self, key: str) -> memoryview | None:
+        path = self._path(key)
+        try:
+            entry = memoryview(path.read_bytes())
+        except OSError:
+            return None
+        header, data = entry[: _HEADER.size], entry[_HEADER.size :]
+        sound = header == _header(key, data)
+        with contextlib.suppress(OSError):
+            if sound:
+                os.utime(path)
+            else:
+                path.unlink()  # or it would never be saved again
+        return data if sound else None
+
+    def put(self, key: str, data: bytes) -> None:
+        size = _HEADER.size + len(data)
+        if time.monotonic() < self._paused_until or size > self._limit:
+            return
+        draft = self._folder / f"{uuid.uuid4().hex}.kv-part"
+        try:
+            if size > self._allowance:
+                self._make_room(max(size, self._limit // _SLACK))
+            with draft.open("wb") as file:
+                file.writelines([_header(key, data), data])
+            draft.replace(self._path(key))
+            self._allowance -= size
+        except OSError as error:
+            log.warning("Saving KV to %s stops for %d s: %s", self._folder, _PAUSE_SECONDS, error.strerror)
+            self._paused_until, self._allowance = time.monotonic() + _PAUSE_SECONDS, 0
+            with contextlib.suppress(OSError):
+                draft.unlink()
+
+    def _path(self, key: str) -> Path:
+        return self._folder / f"{key}.kv"
+
+    def _make_room(self, size: int) -> None:
+        """By the folder as it is, since other workers write to it too. Files that are not ours stay."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        entries = []
+        for entry in os.scandir(self._folder):
+            if entry.name.endswith(_SUFFIXES):
+                with contextlib.suppress(FileNotFoundError):
+                    entries.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
+        excess = sum(length for _, length, _ in entries) + size - self._limit
+        for _, length, path in sorted(entries):
+            if excess <= 0:
+                break
+            Path(path).unlink(missing_ok=True)
+            excess -= length
+        self._allowance = size
+
+
+def _header(key: str, data: bytes | memoryview) -> bytes:
+    return _HEADER.pack(b"disaggKV", FORMAT_VERSION, len(data), zlib.crc32(data, zlib.crc32(key.encode())))

@@ -1,0 +1,39 @@
+"""Blocks in host memory."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import ByteSize
+
+from disagg_worker.connectors.options import Bytes, Options
+from disagg_worker.connectors.store import Store
+
+
+class _Options(Options):
+    max_bytes: Bytes = ByteSize(2**30)
+
+
+class Memory(Store):
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        super().__init__()
+        self._room: int = _Options.model_validate(options).max_bytes
+        self._blocks: OrderedDict[str, bytes] = OrderedDict()  # least recently used first
+        self._lock = threading.Lock()
+
+    def has(self, key: str) -> bool:
+        return key in self._blocks
+
+    def get(self, key: str) -> bytes | None:
+        with self._lock:
+            if key in self._blocks:
+                self._blocks.move_to_end(key)
+            return self._blocks.get(key)
+
+    def put(self, key: str, data: bytes) -> None:
+        with self._lock:
+            self._room += len(self._blocks.pop(key, b"")) - len(data)
+            self._blocks[key] = data
+            while self._room < 0:
+                self._room += len(self._blocks.popitem(last=False)[1])

@@ -1,0 +1,27 @@
+"""Finding a connector by its entry point, and making it."""
+
+from importlib.metadata import entry_points
+
+from pydantic import ValidationError
+
+from disagg_core import spec
+from disagg_core.errors import Reason, WorkerError
+from disagg_worker.connectors import Connector
+
+
+def make_connector(wanted: spec.Connector, role: spec.Role) -> Connector:
+    field, installed = f"spec.{role}.kvCache.connector", entry_points(group="disagg.connectors")
+    if wanted.name not in installed.names:
+        names = ", ".join(sorted(installed.names))
+        problem = f"{field}.name: no connector {wanted.name} is installed, only {names}."
+        raise WorkerError(Reason.INVALID_SPEC, problem)
+    try:
+        connector: Connector = installed[wanted.name].load()(wanted.options)
+    except ValidationError as error:
+        problems = (f"{field}.options.{'.'.join(map(str, e['loc']))}: {e['msg']}." for e in error.errors())
+        raise WorkerError(Reason.INVALID_SPEC, " ".join(problems)) from None
+    except Exception as error:
+        # Its store may be only down, so a ValueError alone is taken for what no restart can cure.
+        reason = Reason.INVALID_SPEC if isinstance(error, ValueError) else Reason.CRASHED
+        raise WorkerError(reason, f"{field}: {wanted.name} could not start: {error!s:.500}") from error
+    return connector

@@ -1,0 +1,175 @@
+"""A connector's loads and saves, on the assumption that it may raise, block, or answer late or never."""
+
+import contextlib
+import functools
+import itertools
+import logging
+import queue
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from disagg_worker.connectors.interface import Access, Buffer, Connector, Load, Save
+from disagg_worker.transfer.interface import ConnectorCopy, Ended
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = {False: 0.001, True: 0.02}  # a request waits for a load, and none for a save
+_FAILURES = 5  # in a row, of loads or of saves, that switch a connector off
+_BURST_SECONDS = 1  # failures this close have one cause, and count once
+
+
+@dataclass(eq=False)
+class _Entry:
+    job: ConnectorCopy
+    access: Access
+    progress: float
+    transfer: Load | Save | None = None
+    """Set once the connector has been given it."""
+    finished: bool = False
+    error: str | None = None
+
+
+class Guard:
+    """Calls the connector on a thread of its own. The engine's thread keeps the deadlines."""
+
+    def __init__(
+        self,
+        connector: Connector,
+        blocks: torch.Tensor,
+        heads: range,
+        timeout: float,
+        wake: Callable[[], None],
+    ) -> None:
+        self.problem: str | None = None
+        """Why the connector has been switched off."""
+        self._connector, self._timeout, self._wake = connector, timeout, wake
+        self._blocks, self._suffix = blocks.flatten(1).view(torch.uint8), f"-{heads.start}-{heads.stop}"
+        self._entries: dict[int, _Entry] = {}  # oldest first
+        self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._call_began: float | None = None
+        self._blocked_call: float | None = None
+        self._failures = {False: list[float](), True: list[float]()}
+        self._thread = threading.Thread(target=self._run, name="connector", daemon=True)
+        self._thread.start()
+
+    def start(self, transfer_id: int, job: ConnectorCopy) -> None:
+        def put(index: int, data: Buffer) -> None:
+            block, given = self._blocks[job.blocks[index]], np.frombuffer(data, np.uint8)
+            if len(given) != len(block):
+                raise ValueError(f"a block has {len(block)} bytes, and {len(given)} were written")
+            block.copy_(torch.tensor(given))
+
+        access = Access(lambda index: self._blocks[job.blocks[index]].cpu().numpy().tobytes(), put)
+        entry = self._entries[transfer_id] = _Entry(job, access, time.monotonic())
+        if self.problem or self._is_blocked():
+            self._shut(entry, "it is still blocked in an earlier call")
+        else:
+            self._calls.put(functools.partial(self._hand_over, entry))
+
+    def abandon(self, transfer_id: int) -> None:
+        if entry := self._entries.get(transfer_id):
+            self._give_up(entry, None)
+
+    def poll(self) -> list[Ended]:
+        self._is_blocked()
+        now, ended, latest = time.monotonic(), [], {False: 0.0, True: 0.0}
+        for transfer_id, entry in list(self._entries.items()):
+            # It may be queued behind older ones of its kind, so their progress is its own.
+            kind = entry.job.saving
+            moved = now if not entry.access.open and entry.finished else entry.access.last_copy
+            latest[kind] = max(latest[kind], moved)
+            entry.progress = max(entry.progress, latest[kind])
+            if now - entry.progress >= self._timeout:
+                self._give_up(entry, f"it made no progress for {self._timeout:g} s")
+            if entry.access.quiet:
+                del self._entries[transfer_id]
+                self._count(entry, now)
+                whole = next(index for index in itertools.count() if index not in entry.access.copied)
+                ended.append(Ended(transfer_id, entry.error, whole if entry.finished else 0))
+        return ended
+
+    def _give_up(self, entry: _Entry, error: str | None) -> None:
+        if entry.access.open:
+            self._shut(entry, error)
+            self._calls.put(functools.partial(self._abort, entry))
+
+    def _shut(self, entry: _Entry, error: str | None) -> None:
+        entry.error, entry.access.open = error, False
+        self._wake()
+
+    def _count(self, entry: _Entry, now: float) -> None:
+        failures, kind = self._failures[entry.job.saving], "save" if entry.job.saving else "load"
+        if entry.finished and entry.transfer:
+            failures.clear()
+        elif entry.error and not self.problem and (not failures or now - failures[-1] >= _BURST_SECONDS):
+            failures.append(now)
+            log.warning("A connector's %s was given up: %s", kind, entry.error)
+            if len(failures) == _FAILURES:
+                self.problem = f"{_FAILURES} {kind}s failed in a row, the last because {entry.error:.300}."
+
+    def _is_blocked(self) -> bool:
+        began = self._call_began
+        if began is None or time.monotonic() - began < self._timeout:
+            return False
+        if began != self._blocked_call:
+            self._blocked_call, frame = began, sys._current_frames()[self._thread.ident or 0]
+            stack = "".join(traceback.format_stack(frame))
+            log.error("A call to the connector has blocked for %g s, in:\n%s", self._timeout, stack)
+        return True
+
+    # On the connector's thread
+
+    def _run(self) -> None:
+        while True:
+            pauses = [_POLL_SECONDS[entry.job.saving] for entry in list(self._entries.values())]
+            with contextlib.suppress(queue.Empty):
+                self._attempt(self._calls.get(timeout=min(pauses, default=None)))
+            if self._calls.empty() and not self._attempt(self._collect):
+                time.sleep(self._timeout / 5)  # so that one which always raises does not flood the log
+
+    def _attempt(self, call: Callable[[], None]) -> bool:
+        self._call_began = time.monotonic()
+        try:
+            call()
+        except BaseException:
+            log.exception("The connector raised.")
+            return False
+        finally:
+            self._call_began = None
+        return True
+
+    def _hand_over(self, entry: _Entry) -> None:
+        job, keys = entry.job, [key + self._suffix for key in entry.job.keys]
+        try:
+            if not entry.access.open:
+                return
+            if job.saving:
+                entry.transfer = save = Save(job.request, keys, entry.access)
+                self._connector.start_save(save)
+            elif (found := self._connector.lookup(keys)) > 0:
+                entry.transfer = load = Load(job.request, keys[:found], entry.access)
+                self._connector.start_load(load)
+            else:
+                entry.finished = True
+                self._shut(entry, None)
+        except BaseException as error:
+            self._give_up(entry, f"it raised {type(error).__name__}: {error}")
+            raise
+
+    def _collect(self) -> None:
+        if finished := dict(self._connector.poll()):
+            for entry in list(self._entries.values()):
+                if entry.transfer in finished and entry.access.open:
+                    entry.finished = not (error := finished[entry.transfer])
+                    self._shut(entry, error and f"it reported {error}")
+
+    def _abort(self, entry: _Entry) -> None:
+        if entry.transfer:
+            self._connector.abort(entry.job.request)
