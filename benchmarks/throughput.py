@@ -1,55 +1,76 @@
-"""Tokens/s through the router beside `transformers.generate`, on SmolLM2-135M: 128 in and 64 out."""
+"""Tokens/s through the router on SmolLM2-135M, beside transformers and, if it is on the PATH, llama-server.
 
+Each peer runs in the dtype and with the threads that a short trial finds best for it.
+"""
+
+import contextlib
 import functools
 import itertools
-import random
+import os
+import shutil
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
 
+from benchmarks.llama_server import llama_server
 from benchmarks.pairs import compare, heading, processor, rate
+from benchmarks.serving import AGGREGATED, prompts, serve, smol
+from disagg_worker.kernels.torch_backend import fast_bfloat16
 from tests.support.client import Client, at_once, greedy
-from tests.support.models import SMOL, smol_folder
-from tests.support.up import Up, manifest
+from tests.support.models import smol_folder
 
-INPUT, OUTPUT = 128, 64
-_chance = random.Random(0)
-
-
-def prompts(streams: int) -> list[list[int]]:
-    """New ones each time, so that no cache helps."""
-    return [_chance.choices(range(100, 40000), k=INPUT) for _ in range(streams)]
+INPUT, OUTPUT, TRIAL = 128, 64, 4
+THREADS = sorted({1, os.cpu_count() or 1})
+Peer = Callable[[int, int, int], int]
 
 
-def serve(server: Client, streams: int) -> int:
-    answers = at_once(lambda prompt: server.ask(greedy(prompt, OUTPUT, stream=True)), prompts(streams))
-    return sum(len(answer.tokens) for answer in answers)
-
-
-def generate(model: Any, threads: int, streams: int, count: int = OUTPUT) -> int:
+def generate(model: Any, threads: int, streams: int, length: int, count: int) -> int:
     torch.set_num_threads(threads)
-    batch = torch.tensor(prompts(streams))
-    limits = {"max_new_tokens": count, "min_new_tokens": count}
+    batch, limits = torch.tensor(prompts(streams, length)), {"max_new_tokens": count, "min_new_tokens": count}
     model.generate(batch, attention_mask=torch.ones_like(batch), do_sample=False, pad_token_id=0, **limits)
     return streams * count
 
 
+def complete(server: Client, streams: int, length: int, count: int) -> int:
+    answers = at_once(lambda prompt: server.ask(greedy(prompt, count, stream=True)), prompts(streams, length))
+    return sum(answer.body["timings"]["predicted_n"] for answer in answers)
+
+
+def best(peers: dict[str, Peer], streams: int) -> str:
+    def trial(name: str) -> float:
+        peers[name](1, 8, 2)
+        return rate(lambda: peers[name](streams, INPUT // TRIAL, OUTPUT // TRIAL))()
+
+    return max(peers, key=trial)
+
+
 def main() -> None:
-    models = [AutoModelForCausalLM.from_pretrained(smol_folder(), dtype=d) for d in ("float32", "bfloat16")]
-    choices = list(itertools.product(models, {1, torch.get_num_threads()}))
+    models = {
+        dtype: AutoModelForCausalLM.from_pretrained(smol_folder(), dtype=dtype)
+        for dtype in ("float32", "bfloat16")
+    }
+    transformers = {
+        f"`transformers.generate`, {dtype}, threads: {threads}": functools.partial(generate, model, threads)
+        for (dtype, model), threads in itertools.product(models.items(), THREADS)
+    }
     heading(processor())
-    with Up(manifest(SMOL, model={"dtype": "auto"}, ctx={"replicas": 0})) as up:
-        for streams in (1, 16):
-            trials = [rate(functools.partial(generate, *choice, streams, 16))() for choice in choices]
-            model, threads = choices[trials.index(max(trials))]
-            compare(
-                f"{streams} streams, aggregated, {up.worker('gen')['model']['identity']['dtype']}",
-                "tokens/s",
-                rate(functools.partial(serve, up, streams)),
-                f"`transformers.generate`, {str(model.dtype).removeprefix('torch.')}, {threads} threads",
-                rate(functools.partial(generate, model, threads, streams)),
+    with smol(**AGGREGATED) as up, contextlib.ExitStack() as stack:
+        kinds = ("F32", "BF16" if fast_bfloat16() else "F16") if shutil.which("llama-server") else ()
+        llama = {
+            f"llama-server, {dtype}, threads: {threads}": functools.partial(
+                complete, stack.enter_context(llama_server(dtype, threads))
             )
+            for dtype, threads in itertools.product(kinds, THREADS)
+        }
+        for peers, streams in itertools.product(filter(None, (transformers, llama)), (1, 16)):
+            name, dtype = best(peers, streams), up.worker("gen")["model"]["identity"]["dtype"]
+            ours, theirs = (
+                functools.partial(run, streams, INPUT, OUTPUT)
+                for run in (functools.partial(serve, up), peers[name])
+            )
+            compare(f"streams: {streams}, {dtype}", "tokens/s", rate(ours), name, rate(theirs))
 
 
 if __name__ == "__main__":

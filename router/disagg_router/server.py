@@ -40,7 +40,8 @@ class _Server(uvicorn.Server):
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """SIGTERM drains. SIGINT ends the running requests at once, with an error."""
-        self._deadline = time.monotonic() + (self._drain_seconds if sig == signal.SIGTERM else 0)
+        deadline = time.monotonic() + (self._drain_seconds if sig == signal.SIGTERM else 0)
+        self._deadline = min(deadline, self._deadline or deadline)
 
     async def on_tick(self, counter: int) -> bool:
         """Connections stay open until all is quiet, since a close could cross a client's next request."""

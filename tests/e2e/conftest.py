@@ -4,14 +4,20 @@ import pytest
 
 from disagg_operator.merge import merge
 from tests.support import cluster
-from tests.support.models import smol_folder
+from tests.support.models import smol_folder, write_tiny_model
 from tests.support.up import manifest
 
 
+@pytest.fixture(scope="session")
+def other(tmp_path_factory):
+    """A model with other weights and another vocabulary."""
+    return write_tiny_model(tmp_path_factory.mktemp("other"), seed=1, vocab_size=330)
+
+
 @pytest.fixture(scope="session", autouse=True)
-def namespace(tiny):
+def namespace(tiny, other):
     cluster.clean_up()
-    cluster.prepare({"tiny": tiny, "smol": smol_folder()})
+    cluster.prepare({"tiny": tiny, "other": other, "smol": smol_folder()})
     yield
     cluster.clean_up()
     assert "Traceback" not in cluster.kubectl("logs", *cluster.OPERATOR)

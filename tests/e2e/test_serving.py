@@ -1,10 +1,12 @@
 import json
+import subprocess
 
 import yaml
 
-from tests.support.cluster import Applied, kubectl
+from tests.support.cluster import NAMESPACE, Applied, kubectl
 from tests.support.models import Reference, smol_folder
 from tests.support.processes import wait_until
+from tests.support.readme import block_with
 
 MANIFEST = """\
 apiVersion: disagg.dev/v1alpha1
@@ -18,11 +20,26 @@ POST = (
 )
 
 
-def test_a_five_line_manifest_answers_exactly_through_its_service_and_leaves_nothing():
+def test_the_readmes_commands_get_an_exact_answer_from_a_five_line_manifest_and_leave_nothing(tmp_path):
+    """`make e2e` has run the first. The weights come from a claim, since pods may reach no hub."""
+    deploy, *commands, forward = (
+        block_with("make deploy").replace("kubectl", f"kubectl -n {NAMESPACE}").splitlines()
+    )
+    assert deploy == "make deploy"
+    (tmp_path / "examples").mkdir()
+    (tmp_path / "examples/smol.yaml").write_text(MANIFEST)
+    for command in commands:
+        subprocess.run(command.split(), cwd=tmp_path, check=True)
     reference = Reference(smol_folder())
     question = [{"role": "user", "content": "What is the capital of France?"}]
     with Applied(yaml.safe_load(MANIFEST), ready=False) as smol:
-        kubectl("wait", "disagg/smol", "--for=condition=Ready", "--timeout=240s")
+        with subprocess.Popen(
+            forward.replace("8000", ":8000").split(), stdout=subprocess.PIPE, text=True
+        ) as tunnel:
+            address = tunnel.stdout.readline().split()[2]
+            answer = subprocess.getoutput(block_with("curl").replace("localhost:8000", address))
+            tunnel.kill()
+        assert "The capital of France is Paris." in answer
         assert smol.row().items() >= {"PHASE": "Ready", "CTX": "1/1", "GEN": "1/1", "RESTARTS": "0"}.items()
         url, body = smol.current()["url"], {"messages": question, "temperature": 0, "return_token_ids": True}
         client = ("exec", "-i", "deployment/smol-router", "--", "python", "-c", POST)

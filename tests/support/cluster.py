@@ -14,13 +14,21 @@ from tests.support.processes import wait_until
 NAMESPACE = "disagg-e2e"
 OPERATOR = ("--namespace", "disagg-system", "deployment/disagg-operator")
 _NODE_FOLDER = "/tmp/disagg-e2e-models"
+_CHILDREN = "deployments,replicasets,pods,services,secrets,networkpolicies,poddisruptionbudgets"
 
 
 def kubectl(*arguments, stdin=None, check=True):
     given = stdin if isinstance(stdin, bytes | None) else json.dumps(stdin).encode()
-    command = ["kubectl", "--namespace", NAMESPACE, *map(str, arguments)]
-    result = subprocess.run(command, input=given, capture_output=True, timeout=300)
-    assert result.returncode == 0 or not check, result.stderr.decode()
+    return _run(["kubectl", "--namespace", NAMESPACE, *arguments], given, check)
+
+
+def helm(*arguments, check=True):
+    return _run(["helm", *arguments], None, check)
+
+
+def _run(command, given, check):
+    result = subprocess.run(list(map(str, command)), input=given, capture_output=True, timeout=300)
+    assert result.returncode == 0 or not check, (result.stderr + result.stdout[-4000:]).decode()
     return (result.stdout + (b"" if check else result.stderr)).decode()
 
 
@@ -94,7 +102,7 @@ class Applied(Client):
     """Its HTTP calls go through `kubectl port-forward`, which works from outside any cluster."""
 
     def __init__(self, document, *, ready=True):
-        self.name, self._forward = document["metadata"]["name"], None
+        self.document, self.name, self._forward = document, document["metadata"]["name"], None
         self._selector = f"--selector=disagg.dev/deployment={self.name}"
         kubectl("apply", "-f-", stdin=document)
         self._uid = self.resource()["metadata"]["uid"]
@@ -127,10 +135,10 @@ class Applied(Client):
         return true[0] if true else {}
 
     def wait_phase(self, phase):
-        wait_until(lambda: self.current().get("phase") == phase, 240, self.current)
+        wait_until(lambda: self.current().get("phase") == phase, 240, self.current, pause=0.5)
 
     def wait_reason(self, reason):
-        wait_until(lambda: self.condition().get("reason") == reason, 240, self.current)
+        wait_until(lambda: self.condition().get("reason") == reason, 240, self.current, pause=0.5)
         return self.condition()
 
     def patch(self, spec):
@@ -142,7 +150,7 @@ class Applied(Client):
         cells = re.finditer(r"\S+\s*", header + " " * 20)
         return {cell[0].strip(): values[cell.start() : cell.end()].strip() for cell in cells}
 
-    def children(self, kinds="deployments,replicasets,pods,services"):
+    def children(self, kinds=_CHILDREN):
         return items(kinds, self._selector)
 
     def pods(self, component=None):

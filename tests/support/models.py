@@ -76,10 +76,10 @@ class Reference:
         """What transformers makes of the tokens before each one of `output`."""
         return self.model(torch.tensor([prompt + output[:-1]]), logits_to_keep=len(output)).logits[0]
 
-    def is_exact(self, prompt, output):
+    def is_exact(self, prompt, output, margin=TIE):
         """Whether each token is the greedy one, or ties with it."""
         logits = self.logits(prompt, output)
-        return bool((logits.max(-1).values - logits[range(len(output)), output] <= TIE).all())
+        return bool((logits.max(-1).values - logits[range(len(output)), output] <= margin).all())
 
     def assert_exact(self, prompt, output, count=None):
         assert len(output) == (count or len(output)) > 0

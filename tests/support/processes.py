@@ -21,14 +21,14 @@ def check_log(log):
     assert "Traceback" not in log, log[log.find("Traceback") :][:4000]
 
 
-def wait_until(condition, timeout=60, what=None):
+def wait_until(condition, timeout=60, what=None, pause=0.05):
     """Returns the first true value. `what` says how things stand, should none come."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, (
             f"still waiting after {timeout} s: {what() if what else condition}"
         )
-        time.sleep(0.05)
+        time.sleep(pause)
     return value
 
 

@@ -35,7 +35,7 @@ class Proxy:
 
     @contextlib.contextmanager
     def holding(self, path):
-        """The worker's answers to `path` wait, after their headers."""
+        """The answers to calls that have `path` in their URL wait, after their headers."""
         released = self._held[path] = threading.Event()
         try:
             yield
@@ -44,7 +44,7 @@ class Proxy:
             released.set()
 
     def open_calls(self, path):
-        return list(self._calls.values()).count(path)
+        return sum(path in called for called in list(self._calls.values()))
 
     def reset(self, path):
         """Breaks the calls to `path` that are open."""
@@ -74,7 +74,7 @@ class Proxy:
             threading.Thread(target=self._downstream, args=(client, worker), daemon=True).start()
             try:
                 while data := client.recv(65536):
-                    if data.startswith((b"GET /", b"POST /")):
+                    if data.startswith((b"GET /", b"POST /", b"PUT /", b"PATCH /")):
                         self._calls[client] = data.split()[1].decode()
                         if (answer := self._answers.get(self._calls[client])) is RESET:
                             break
@@ -91,7 +91,8 @@ class Proxy:
     def _downstream(self, client, worker):
         with contextlib.suppress(OSError):
             while data := worker.recv(65536):
-                if released := self._held.get(self._calls.get(client)):
+                called = self._calls.get(client, "")
+                for released in [event for path, event in list(self._held.items()) if path in called]:
                     if data.startswith(b"HTTP/"):
                         head, gap, data = data.partition(b"\r\n\r\n")
                         client.sendall(head + gap)

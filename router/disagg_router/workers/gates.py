@@ -20,14 +20,18 @@ class Gates:
         self.result: GateResult | None = None
         """Kept when the workers are released."""
         self._expected_workers = expected_workers
+        self._expected_gates: int | None = None
         self._culprit = ""
 
     def update(self, workers: Sequence[Remote]) -> Failure | None:
         """Returns a failure that is new."""
         self.closed = any(worker.gate_closed for worker in workers)
         self.complete = sum(worker.serving for worker in workers) >= self._expected_workers
+        gates = [worker.status.fill_gate for worker in workers if worker.status.fill_gate]
         if self.complete:
-            self.result = combined_result([w.status.fill_gate for w in workers if w.status.fill_gate])
+            self._expected_gates = len(gates)
+        if len(gates) == self._expected_gates:  # a job's workers may be draining by the time we hear of it
+            self.result = combined_result(gates)
         news = None
         for worker in workers:
             gate = worker.status.fill_gate

@@ -1,0 +1,50 @@
+"""The operator with 200 deployments, under a quota of no pods. It runs on the test cluster."""
+
+import re
+import time
+
+from benchmarks.pairs import processor
+from disagg_operator.__main__ import RESYNC_SECONDS
+from tests.support.cluster import NAMESPACE, OPERATOR, kubectl
+from tests.support.processes import wait_until
+from tests.support.up import manifest
+
+COUNT = 200
+CHILDREN = "deployments,services,secrets,networkpolicies,poddisruptionbudgets"
+# Only the operator applies objects or writes this status, and it posts an Event only with a status.
+WRITES = re.compile(
+    r'^apiserver_request_total\{.*(?:verb="APPLY"|"disaggdeployments".*verb="PUT").*\} (\d+)', re.M
+)
+
+
+def writes() -> int:
+    return sum(map(int, WRITES.findall(kubectl("get", "--raw", "/metrics"))))
+
+
+def all_have(field: str, value: str) -> bool:
+    return (
+        kubectl("get", "disagg", f"--output=jsonpath={{.items[*].status.{field}}}").split() == [value] * COUNT
+    )
+
+
+def main() -> None:
+    kubectl("create", "namespace", NAMESPACE)
+    try:
+        kubectl("create", "quota", "no-pods", "--hard=pods=0")
+        began, documents = time.monotonic(), [manifest("m", f"m{number}") for number in range(COUNT)]
+        kubectl("create", "-f-", stdin={"apiVersion": "v1", "kind": "List", "items": documents})
+        wait_until(lambda: all_have("observedGeneration", "1"), 600, pause=2)
+        seconds, children = time.monotonic() - began, len(kubectl("get", CHILDREN, "--output=name").split())
+        print(f"{processor()}. {COUNT} statuses and {children} children in {seconds:.0f} s.", flush=True)
+        wait_until(lambda: all_have("conditions[0].reason", "PodNotStarted"), 900, pause=5)
+        before = writes()
+        time.sleep(span := 2 * RESYNC_SECONDS + COUNT // 5)  # a whole round of resyncs, wherever it begins
+        peak = re.findall(r"VmHWM:\s+(\d+)", kubectl("exec", *OPERATOR, "--", "cat", "/proc/1/status"))[0]
+        print(f"{before} writes so far, and {writes() - before} in {span} s at rest.")
+        print(f"Peak memory: {int(peak) / 1024:.0f} MiB.")
+    finally:
+        kubectl("delete", "namespace", NAMESPACE, "--wait=false")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+"""Another program's server, for as long as a benchmark needs it."""
+
+import contextlib
+import subprocess
+from collections.abc import Iterator
+
+from disagg_cli.local.slot import reserve_port
+from tests.support.client import Call
+from tests.support.processes import wait_until
+
+
+def free_port() -> int:
+    with reserve_port() as holder:
+        return holder.getsockname()[1]
+
+
+def wait_healthy(url: str) -> None:
+    def healthy() -> bool:
+        with contextlib.suppress(ConnectionError):
+            return Call(url, "GET", "/health").response.status == 200
+        return False
+
+    wait_until(healthy)
+
+
+@contextlib.contextmanager
+def listening(*command: str, **options) -> Iterator[tuple[str, int]]:
+    """Its URL and its process id. `{port}` in the command is filled in."""
+    port = free_port()
+    arguments = [part.replace("{port}", str(port)) for part in command]
+    with subprocess.Popen(arguments, stdout=subprocess.DEVNULL, **options) as process:
+        try:
+            wait_healthy(url := f"http://127.0.0.1:{port}")
+            yield url, process.pid
+        finally:
+            process.kill()

@@ -1,0 +1,83 @@
+"""The router alone, over a stand-in worker: tokens per CPU-second beside vllm-router, and its memory.
+
+vllm-router is measured if it is on the PATH. It may listen beyond loopback, so give it a network of its own.
+"""
+
+import asyncio
+import contextlib
+import functools
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import aiohttp
+import psutil
+import uvloop
+
+from benchmarks.listening import free_port, listening, wait_healthy
+from benchmarks.pairs import compare, heading, processor
+from benchmarks.plots import figure
+from benchmarks.serving import AGGREGATED, prompts
+from disagg_core.manifest import parse
+from disagg_core.settings import router_settings
+from tests.support.rig import Member
+from tests.support.up import manifest
+
+STREAMS, TOKENS, REQUESTS, ROUNDS = 64, 256, 100_000, 20
+
+
+async def send(url: str, requests: int, tokens: int) -> None:
+    remaining = iter(prompts(requests, 128))
+
+    async def client(session: aiohttp.ClientSession) -> None:
+        for prompt in remaining:
+            body = {"model": "m", "prompt": prompt, "max_tokens": tokens, "stream": True}
+            async with session.post(f"{url}/v1/completions", json=body) as response:
+                assert (text := await response.read()).count(b"data: {") == tokens, text[-500:]
+                assert b'"length"' in text
+
+    async with aiohttp.ClientSession() as session:
+        await asyncio.gather(*(client(session) for _ in range(STREAMS)))
+
+
+def relayed(url: str, pid: int) -> float:
+    before = sum(psutil.Process(pid).cpu_times()[:2])
+    uvloop.run(send(url, STREAMS, TOKENS))
+    return STREAMS * TOKENS / (sum(psutil.Process(pid).cpu_times()[:2]) - before)
+
+
+def memory(router: Member) -> None:
+    counts, sizes = range(REQUESTS // ROUNDS, REQUESTS + 1, REQUESTS // ROUNDS), []
+    for _ in counts:
+        uvloop.run(send(router.url, counts.step, 1))
+        sizes.append(psutil.Process(router.process.pid).memory_info().rss / 2**20)
+    print(f"\nRSS: {sizes[0]:.1f} MiB after {counts[0]} requests, and {sizes[-1]:.1f} after {counts[-1]}.")
+    with figure("router-memory") as drawn:
+        axes = drawn.subplots()
+        axes.plot(counts, sizes, marker=".")
+        axes.set(xlabel="requests", ylabel="the router's RSS, MiB", ylim=(0, 1.2 * max(sizes)))
+
+
+def main() -> None:
+    with contextlib.ExitStack() as stack:
+        worker, _ = stack.enter_context(listening(sys.executable, "-m", "benchmarks.stand_in", "{port}"))
+        spec = parse(manifest("m", "m", **AGGREGATED)).spec
+        log = Path(stack.enter_context(tempfile.TemporaryDirectory()), "log")
+        router = Member(
+            "disagg_router", lambda port: router_settings(spec, port=port, worker_urls=[worker]), log
+        )
+        stack.callback(router.close)
+        wait_healthy(router.url)
+        heading(processor())
+        if shutil.which("vllm-router"):
+            options = ["--host=127.0.0.1", "--prometheus-host=127.0.0.1", f"--prometheus-port={free_port()}"]
+            with listening("vllm-router", "--port={port}", *options, "--worker-urls", worker) as peer:
+                ours = functools.partial(relayed, router.url, router.process.pid)
+                theirs = functools.partial(relayed, *peer)
+                compare(f"relaying {STREAMS} streams", "tokens/CPU-s", ours, "vllm-router", theirs)
+        memory(router)
+
+
+if __name__ == "__main__":
+    main()

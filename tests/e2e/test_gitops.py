@@ -1,0 +1,157 @@
+"""What a pipeline relies on: applies that stick, children that are repaired, and a chart that upgrades."""
+
+import contextlib
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from tests.support.cluster import NAMESPACE, OPERATOR, helm, items, kubectl
+from tests.support.processes import ROOT, clean_environment, wait_until
+from tests.support.proxy import Proxy
+from tests.support.up import manifest
+
+NO_PODS = {"ready": False, "ctx": {"replicas": 0}, "gen": {"replicas": 0}, "router": {"replicas": 0}}
+CRD = "crd/disaggdeployments.disagg.dev"
+RELEASE = ("disagg", "--namespace=disagg-system")
+EXAMPLES = [*sorted((ROOT / "examples").glob("*.yaml")), ROOT / "examples/autoscaling/hpa.yaml"]
+
+
+def child(deployment, kind, suffix, path):
+    return kubectl(
+        "get", kind, deployment.name + suffix, "--ignore-not-found", f"--output=jsonpath={{{path}}}"
+    )
+
+
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
+def test_an_example_and_its_children_pass_a_server_side_apply(path):
+    options = ("--server-side", "--dry-run=server", "--namespace=default")
+    assert "serverside-applied" in kubectl("apply", *options, "-f", path)
+    if "DisaggDeployment" in path.read_text():
+        children = subprocess.check_output([sys.executable, "-m", "disagg_cli", "render", "-f", path])
+        assert "-router serverside-applied" in kubectl("apply", *options, "-f-", stdin=children)
+
+
+@pytest.mark.parametrize("side", ["--server-side=true", "--server-side=false"])
+def test_a_diff_is_empty_after_an_apply_of_every_default(side):
+    document = yaml.safe_load((ROOT / "examples/defaults.yaml").read_text())
+    for component in ("ctx", "gen", "router"):
+        document["spec"][component]["replicas"] = 0
+    kubectl("apply", side, "-f-", stdin=document)
+    kubectl("wait", "disagg/defaults", "--for=condition=Reconciling")
+    assert kubectl("diff", side, "-f-", stdin=document) == ""
+    kubectl("delete", "disagg/defaults", "--cascade=foreground")
+
+
+def test_children_are_repaired_and_what_others_own_is_left_alone(deploy):
+    unplaceable = {"replicas": 2, "podTemplate": {"spec": {"nodeSelector": {"example.com/none": "none"}}}}
+    with deploy(**NO_PODS | {"gen": unplaceable}) as idle:
+        idle.wait_reason("Unschedulable")
+        idle.patch({"gen": {"replicas": None}})
+        wait_until(idle.current)
+        assert child(idle, "deployment", "-gen", ".spec.replicas") == "2"
+        kubectl("scale", "deployment", f"{idle.name}-gen", "--replicas=3")  # as an autoscaler does
+        kubectl("annotate", "deployment", f"{idle.name}-gen", "example.com/theirs=kept")
+        image = child(idle, "deployment", "-gen", "..containers[0].image")
+        kubectl("set", "image", f"deployment/{idle.name}-gen", "worker=edited")
+        wait_until(lambda: child(idle, "deployment", "-gen", "..containers[0].image") == image)
+        token = child(idle, "secret", "-workers", ".data.token")
+        kubectl("delete", "secret,networkpolicy", f"{idle.name}-workers")
+        kubectl("delete", "deployment,poddisruptionbudget", f"{idle.name}-router")
+        wait_until(lambda: len(idle.children("deployments,networkpolicies,poddisruptionbudgets")) == 5)
+        wait_until(lambda: child(idle, "secret", "-workers", ".data.token") == token, 90)
+        assert child(idle, "deployment", "-gen", ".spec.replicas") == "3"
+        assert "kept" in child(idle, "deployment", "-gen", ".metadata.annotations")
+        assert idle.current()["gen"]["summary"] == "0/3"
+
+
+def test_helm_wait_fails_fast_on_a_failed_deployment(tmp_path):
+    document = manifest(
+        "m", "helmed", gen={"podTemplate": {"spec": {"nodeSelecter": {"a": "b"}}}}, router={"replicas": 0}
+    )
+    (tmp_path / "templates").mkdir()
+    (tmp_path / "templates/model.yaml").write_text(json.dumps(document))
+    (tmp_path / "Chart.yaml").write_text("{apiVersion: v2, name: model, version: 1.0.0}")
+    if helm("version", "--short").startswith("v3"):
+        pytest.skip("Helm 3 does not wait for custom resources")
+    said = helm(
+        "install", "model", tmp_path, f"--namespace={NAMESPACE}", "--wait", "--timeout=2m", check=False
+    )
+    helm("uninstall", "model", f"--namespace={NAMESPACE}")
+    assert "Failed" in said and "deadline exceeded" not in said, said
+
+
+@contextlib.contextmanager
+def operator_behind_a_proxy(folder):
+    """A process of this machine, with the one way to the API server that a test can cut."""
+    with contextlib.ExitStack() as stack:
+
+        def start(*command, **options):
+            process = stack.enter_context(subprocess.Popen(command, **options))
+            stack.callback(process.kill)
+            return process
+
+        plain = start("kubectl", "proxy", "--port=0", stdout=subprocess.PIPE, text=True)
+        proxy = stack.enter_context(
+            contextlib.closing(Proxy(int(re.findall(r"\d+", plain.stdout.readline())[-1])))
+        )
+        config = {
+            "current-context": "test",
+            "contexts": [{"name": "test", "context": {"cluster": "test"}}],
+            "clusters": [{"name": "test", "cluster": {"server": proxy.url}}],
+        }
+        (folder / "config").write_text(json.dumps(config))
+        environment = clean_environment(KUBECONFIG=str(folder / "config"), DISAGG_NAMESPACE=NAMESPACE)
+        start(sys.executable, "-P", "-m", "disagg_operator", env=environment)
+        yield proxy
+
+
+@pytest.fixture
+def upgrade(tmp_path):
+    """Installs the chart as it was, with these options. The release is put back afterwards."""
+    (values := tmp_path / "values.json").write_text(helm("get", "values", *RELEASE, "--output=json"))
+
+    def run(*options):
+        helm("upgrade", "--install", *RELEASE, ROOT / "charts/disagg", "--wait", "--values", values, *options)
+
+    yield run
+    run()
+
+
+def test_an_uninstall_deletes_no_deployment_and_a_dropped_watch_misses_no_change(deploy, upgrade, tmp_path):
+    def settings():
+        return child(idle, "deployment", "-router", "..env[0].value")
+
+    with deploy(**NO_PODS) as idle:
+        idle.wait_reason("ScaledToZero")
+        helm("uninstall", *RELEASE, "--wait")
+        wait_until(lambda: not items("pods", OPERATOR[0], OPERATOR[1]))
+        assert len(idle.children("deployments")) == 2
+        idle.patch({"router": {"maxRetries": 7}})
+        with operator_behind_a_proxy(tmp_path) as proxy:
+            wait_until(lambda: '"maxRetries":7' in settings() and proxy.open_calls("watch=true") == 6)
+            with proxy.holding("watch=true"):
+                idle.patch({"router": {"maxRetries": 8}})
+                wait_until(lambda: '"maxRetries":8' in settings(), 60)
+
+
+def test_an_upgrade_brings_the_crd_and_the_charts_values_to_a_namespace_of_its_own(deploy, upgrade):
+    older = [{"op": "replace", "path": "/spec/names/shortNames", "value": ["disagg", "older"]}]
+    kubectl("patch", CRD, "--type=json", "--field-manager=helm", "--patch", json.dumps(older))
+    values = ["imagePullSecrets[0].name=pull", "workers.nodeSelector.pool=gpu", f"watchNamespace={NAMESPACE}"]
+    upgrade(
+        *(f"--set={value}" for value in values),
+        *["--force-conflicts"] * ("--force-conflicts" in helm("upgrade", "-h")),
+    )
+    assert "older" not in kubectl("get", CRD, "--output=jsonpath={.spec.names.shortNames}")
+    account = "--as=system:serviceaccount:disagg-system:disagg-operator"
+    assert kubectl("auth", "can-i", "get", "secrets", account, "--namespace=default", check=False).startswith(
+        "no"
+    )
+    with deploy(**NO_PODS) as idle:
+        idle.wait_reason("ScaledToZero")
+        pod = json.loads(child(idle, "deployment", "-gen", ".spec.template.spec"))
+        assert (pod["imagePullSecrets"], pod["nodeSelector"]) == ([{"name": "pull"}], {"pool": "gpu"})

@@ -1,0 +1,169 @@
+"""One deployment goes through every kind of change, under load and with DNS cached for 30 s."""
+
+import contextlib
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from disagg_operator.merge import merge
+from tests.support.cluster import Applied, items, kubectl, router_image
+from tests.support.models import TIE, Reference
+from tests.support.processes import wait_until
+from tests.support.up import manifest
+
+pytestmark = pytest.mark.timeout(600)
+
+
+@contextlib.contextmanager
+def script_in_pod(name, *arguments):
+    source, name = (Path(__file__).parent / f"pods/{name}.py").read_text(), name.replace("_", "-")
+    container = {
+        "name": name,
+        "image": router_image(),
+        "command": ["python", "-c", source, *arguments],
+        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+    }
+    spec = {
+        "containers": [container],
+        "restartPolicy": "Never",
+        "terminationGracePeriodSeconds": 0,
+        "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
+    }
+    metadata = {"name": name, "labels": {"script": name}}
+    kubectl("create", "-f-", stdin={"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
+    try:
+        kubectl("wait", f"pod/{name}", "--for=condition=Ready", "--timeout=120s")
+        yield
+    finally:
+        kubectl("delete", f"pod/{name}")
+
+
+@pytest.fixture(scope="module")
+def slow_dns():
+    """A pod's spec for it. kind's DNS caches for 30 s by itself."""
+    if os.environ.get("CLUSTER") != "ci":
+        yield {}
+        return
+    with script_in_pod("dns_cache"):
+        kubectl("expose", "pod/dns-cache", "--port=53", "--target-port=5353", "--protocol=UDP")
+        [service] = items("services", "--selector=script=dns-cache")
+        domain = f"{service['metadata']['namespace']}.svc.cluster.local"
+        yield {
+            "dnsPolicy": "None",
+            "dnsConfig": {"nameservers": [service["spec"]["clusterIP"]], "searches": [domain]},
+        }
+
+
+@pytest.fixture(scope="module")
+def served(slow_dns):
+    small = {"kvCache": {"maxTokens": 8192}}
+    parts = {"ctx": small, "gen": small | {"replicas": 2}, "router": {"podTemplate": {"spec": slow_dns}}}
+    with Applied(manifest("/models/tiny", "rolled", model={"claimName": "models"}, **parts)) as deployment:
+        yield deployment
+
+
+@contextlib.contextmanager
+def under_load(served, references, margin=TIE):
+    """No request fails, and each is one model's whole answer. Yields those that have ended so far."""
+
+    def answers():
+        return [json.loads(line) for line in kubectl("logs", "pod/load").split("\n")[:-1]]
+
+    def wait_for_more():
+        count = len(answers())
+        wait_until(lambda: len({answer["count"] for answer in answers()[count:]}) == 3, 120)
+
+    with script_in_pod("load", f"http://{served.name}:8000/v1/completions"):
+        wait_for_more()
+        yield answers
+        wait_for_more()
+        ended = answers()
+    assert [answer["error"] for answer in ended if answer["error"]] == []
+    for answer in ended:
+        prompt, tokens = answer["prompt"], answer["tokens"]
+        assert len(tokens) == answer["count"]
+        assert any(reference.is_exact(prompt, tokens, margin) for reference in references)
+    assert served.current()["restarts"] == 0
+
+
+def names(pods):
+    return {pod["metadata"]["name"] for pod in pods}
+
+
+def wait_settled(served, pods):
+    def settled():
+        return served.condition().get("reason") == "Serving" and len(served.pods()) == pods
+
+    wait_until(settled, 300, served.current, pause=1)
+
+
+def test_scaling_gen_down_and_rolling_the_router_fail_no_request(served, reference):
+    with under_load(served, [reference]):
+        [router] = names(served.pods("router"))
+        served.patch({"gen": {"replicas": 1}, "router": {"maxRetries": 3}})
+        wait_settled(served, 3)
+        assert router not in names(served.pods())
+
+
+def test_a_change_of_dtype_that_is_reverted_halfway_fails_no_request_and_mixes_no_pair(served, reference):
+    """KV of the other dtype would be noise, far past float16's rounding."""
+
+    def dtypes():
+        reached = [worker for worker in served.workers() if worker["reached"]]
+        return {(w["role"], w["model"]["identity"]["dtype"]) for w in reached if w["steps"]}
+
+    served.connect()
+    with under_load(served, [reference], margin=0.1):
+        before = names(served.pods())
+        served.patch({"model": {"dtype": "float16"}})
+        served.wait(lambda: len(dtypes()) == 4, 180)
+        assert served.condition()["type"] == "Reconciling"
+        served.patch({"model": {"dtype": "float32"}})
+        wait_settled(served, 3)
+        assert names(served.pods()) == before
+
+
+def test_a_broken_revision_leaves_the_old_one_serving_and_says_so(served, reference):
+    with under_load(served, [reference]):
+        served.patch({"model": {"name": "/models/none"}})
+        condition = served.wait_reason("InvalidModel")
+        assert condition["type"] == "Stalled" and "previous revision is still serving" in condition["message"]
+        served.patch({"model": {"name": "/models/tiny"}})
+        wait_settled(served, 3)
+
+
+def test_replacing_image_and_model_leaves_one_generation_and_is_reconciling_until_then(
+    served, reference, other
+):
+    new, old = Reference(other), served.pods("ctx") + served.pods("gen")
+    same_by_id = "sha256:" + old[0]["status"]["containerStatuses"][0]["imageID"].rpartition(":")[2]
+    with under_load(served, [reference, new]) as answers:
+        for image in ("localhost/none:1", "localhost/none:2", same_by_id):
+            spec = {"image": image, "model": {"name": "/models/other"}, "gen": {"replicas": 1}}
+            document = merge(served.document, {"spec": spec})
+            kubectl("replace", "--save-config", "-f-", stdin=document)
+            served.wait_reason("RollingOut" if image == same_by_id else "ImagePullFailed")
+        kubectl("wait", f"disagg/{served.name}", "--for=condition=Ready", "--timeout=280s")
+        assert not names(old) & names(served.pods())
+        assert new.is_exact(answers()[-1]["prompt"], answers()[-1]["tokens"])
+    workers = served.pods("ctx") + served.pods("gen")
+    assert [pod["spec"]["containers"][0]["image"] for pod in workers] == [same_by_id] * 2
+    assert (
+        kubectl("diff", "-f-", stdin=document)
+        == kubectl("diff", "--server-side", "-f-", stdin=document)
+        == ""
+    )
+
+
+def test_in_place_needs_no_spare_device(deploy):
+    [node], one = items("nodes"), {"example.com/device": "1"}
+    status = json.dumps({"status": {"capacity": one}})
+    kubectl(
+        "patch", "node", node["metadata"]["name"], "--subresource=status", "--type=merge", "--patch", status
+    )
+    with deploy(ctx={"replicas": 0}, gen={"rollout": "InPlace", "resources": {"limits": one}}) as alone:
+        alone.patch({"gen": {"maxBatchSize": 7}})
+        alone.wait(lambda: [worker["maxBatchSize"] for worker in alone.workers()] == [7], 180)
+        wait_settled(alone, 2)
