@@ -136,7 +136,7 @@ def _runnable(manifest: DisaggDeployment) -> DisaggDeployment:
     """What this machine can run of it."""
     spec = manifest.spec
     if not find_spec("torch"):
-        fail("running workers needs the worker extra: pip install 'disagg[worker]'")
+        fail("running workers needs the worker extra: in a checkout, pip install '.[worker]'")
     if not spec.initial_replicas("gen"):
         fail("spec.gen.replicas is 0, so nothing could serve")
     if sys.platform == "linux" or not spec.initial_replicas("ctx"):

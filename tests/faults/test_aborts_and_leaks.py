@@ -82,8 +82,10 @@ def test_a_lease_ends_by_release_when_gen_refuses_after_ctx_has_finished(rig, re
 
 
 def test_dropping_300_long_prompts_leaves_nothing(rig):
-    calls = [rig.start(greedy(prompt_of(2000, index), 100, stream=index % 2 == 0)) for index in range(300)]
-    rig.wait(lambda: rig.status()["queued"] and rig.ctx.status()["requests"] > 200)
+    with rig.ctx.engine_frozen():  # so that they pile up, however fast the machine
+        calls = [rig.start(greedy(prompt_of(2000, i), 100, stream=i % 2 == 0)) for i in range(300)]
+        rig.wait(lambda: rig.status()["queued"] == 300 - 256 and rig.gen.status()["requests"] == 256)
+    rig.wait(lambda: rig.ctx.blocks("active"))
     for call in calls:
         call.close()
 

@@ -1,7 +1,10 @@
 """Compiles exactly what the back end would launch, for a GPU that is not there. Prints lines of JSON."""
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
 
 import torch
 import triton
@@ -13,7 +16,7 @@ from disagg_worker.kernels.interface import HeadNorm, new_cache
 from disagg_worker.kernels.triton.backend import TritonBackend
 from tests.support.kernels import batch_of, scattered_rows
 
-# Between them, these use every entry of the attention kernels' tile tables, in every dtype that can.
+# Between them, these use every entry of the attention kernels' tile tables.
 SHAPES = {
     "SmolLM2-135M": (torch.bfloat16, 9, 3, 64, 576, False),
     "Llama-3.1-8B": (torch.bfloat16, 32, 8, 128, 4096, False),
@@ -50,6 +53,17 @@ def compile_launch(launch, target):
     return triton.compile(ASTSource(kernel, signature, constants, attributes), target, options.__dict__)
 
 
+def resources(compiled):
+    """Registers, and the bytes of stack that take what does not fit in them."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+        )
+    return {name.lower(): int(value) for name, value in re.findall(r"(REG|STACK):(\d+)", usage)}
+
+
 if __name__ == "__main__":
     target = GPUTarget("cuda", int(sys.argv[1]), 32)
     for name, shape in SHAPES.items():
@@ -61,5 +75,6 @@ if __name__ == "__main__":
                 "half": shape[0].itemsize == 2,
                 "shared": compiled.metadata.shared,
                 "tensor_cores": "mma" in compiled.asm["ptx"],
-            }
+                "wide_loads": bool(re.search(r"ld\.global\.v4\.b32|cp\.async\.cg", compiled.asm["ptx"])),
+            } | resources(compiled)
             print(json.dumps(facts), flush=True)

@@ -10,17 +10,20 @@ pytest.importorskip("triton")
 
 # What one block may use, from the CUDA programming guide. sm_80's code also runs on sm_86 and sm_89.
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
+SPILLED_BYTES = {80: 96, 90: 0}
 
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("architecture", SHARED_MEMORY)
-def test_every_kernel_compiles_within_shared_memory(architecture):
+def test_every_kernel_compiles_within_shared_memory_and_registers(architecture):
     command = [sys.executable, "-m", "tests.kernels.compile_offline", str(architecture)]
     lines = subprocess.check_output(command, env=clean_environment(), cwd=ROOT).splitlines()
     kernels = [json.loads(line) for line in lines]
     names = {"_add_rms_norm", "_silu_mul", "_rope_and_write", "_decode", "_merge", "_prefill"}
     assert {kernel["kernel"] for kernel in kernels} == names
     assert [kernel for kernel in kernels if kernel["shared"] > SHARED_MEMORY[architecture]] == []
+    assert [kernel for kernel in kernels if kernel["stack"] > SPILLED_BYTES[architecture]] == []
+    assert all(kernel["wide_loads"] for kernel in kernels if kernel["half"])
     attention = [
         kernel for kernel in kernels if kernel["kernel"] in ("_decode", "_prefill") and kernel["half"]
     ]

@@ -66,7 +66,7 @@ def prepare(models):
     archive = io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w", dereference=True) as tar:
         for name, folder in models.items():
-            tar.add(folder, name, filter=lambda member: member.replace(mode=0o755))
+            tar.add(folder, name, filter=lambda member: member.replace(mode=0o755, deep=False))
     _on_node("tar -xC /models", archive.getvalue())
 
 

@@ -175,15 +175,22 @@ def _merge(
     tl.store(out + head * SIZE + columns, merged.to(out.dtype.element_ty), columns < SIZE)
 
 
-# By the bytes of one head's padded vector: queries and keys in a tile, warps, and pipeline stages.
-_PREFILL_TILES = {128: (128, 64, 4, 3), 256: (128, 64, 8, 2), 512: (64, 32, 8, 2), 1024: (32, 16, 8, 1)}
-_DECODE_TILES = {128: (64, 4, 3), 256: (64, 4, 3), 512: (32, 4, 2), 1024: (16, 4, 2)}
+# By the bytes of a number and a head's padded size: queries and keys in a tile, warps, and pipeline stages.
+# float32 products run without tensor cores, where large tiles spill.
+_PREFILL_TILES = {
+    2: {64: (128, 64, 8, 3), 128: (128, 64, 8, 3), 256: (64, 32, 8, 2)},
+    4: {64: (32, 32, 8, 2), 128: (16, 32, 8, 2), 256: (16, 16, 8, 1)},
+}
+_DECODE_TILES = {
+    2: {64: (64, 4, 3), 128: (64, 4, 3), 256: (32, 4, 2)},
+    4: {64: (64, 4, 3), 128: (32, 8, 2), 256: (16, 4, 2)},
+}
 
 
 def prefill(query: Tensor, out: Tensor, cache: Tensor, batch: Batch) -> Launch:
     """For the rows after the decodes. `cache` is one layer's."""
     shape = _shape(query, cache)
-    queries, keys, warps, stages = _PREFILL_TILES[max(128, shape["SIZE_TILE"] * query.itemsize)]
+    queries, keys, warps, stages = _PREFILL_TILES[query.itemsize][max(64, shape["SIZE_TILE"])]
     counts = batch.counts[batch.decodes :]
     grid = (query.shape[1], triton.cdiv(int(counts.max()), queries), len(counts))
     args = (
@@ -203,7 +210,7 @@ def prefill(query: Tensor, out: Tensor, cache: Tensor, batch: Batch) -> Launch:
 def decode(query: Tensor, partial: Tensor, log_totals: Tensor, cache: Tensor, batch: Batch) -> Launch:
     """Fills `partial`, which is [rows, heads, splits, head size], and its `log_totals`."""
     shape = _shape(query, cache)
-    keys, warps, stages = _DECODE_TILES[max(128, shape["SIZE_TILE"] * query.itemsize)]
+    keys, warps, stages = _DECODE_TILES[query.itemsize][max(64, shape["SIZE_TILE"])]
     queries = max(16, triton.next_power_of_2(shape["GROUP"]))  # the least that `tl.dot` takes
     grid = (batch.decodes, cache.shape[1], partial.shape[2])
     args = (query, partial, log_totals, cache, batch.tables, batch.lengths, batch.tables.stride(0))
