@@ -1,5 +1,6 @@
 """The CustomResourceDefinition, from the pydantic models."""
 
+import re
 from typing import Any
 
 from pydantic import BaseModel
@@ -87,17 +88,27 @@ def _schema(model: type[BaseModel], *, defaults: bool) -> Json:
         if "items" in node:
             result["items"] = structural(node["items"])
         elif "properties" in node:
-            # Server-side apply refuses a null unless the field says that it may be one.
-            result["properties"] = {
-                name: structural(field)
-                | ({"nullable": True} if defaults and name not in node.get("required", ()) else {})
-                for name, field in node["properties"].items()
-            }
+            result["properties"] = {name: structural(field) for name, field in node["properties"].items()}
+            for name, field in result["properties"].items():
+                if defaults and name not in node.get("required", ()):
+                    _allow_null(field)
         elif node["type"] == "object":
             result["x-kubernetes-preserve-unknown-fields"] = True
         return result
 
     return structural(whole)
+
+
+def _allow_null(field: Json) -> None:
+    """Server-side apply refuses a null unless the field is nullable, and no enum can hold one."""
+    field["nullable"] = True
+    if "enum" in field:
+        field["pattern"] = f"^({'|'.join(field.pop('enum'))})$"
+
+
+def choices(field: Json) -> list[str]:
+    """Those of a field of the spec that has a few."""
+    return re.findall(r"\w+", field.get("pattern", ""))
 
 
 def _rules(rules: dict[str, str]) -> Json:

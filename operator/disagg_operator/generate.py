@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from disagg_core import spec
-from disagg_operator.crd import Json, definition
+from disagg_operator.crd import Json, choices, definition
 
 _NOTE = "Generated from core/disagg_core/spec.py by `make generate`. Do not edit."
 _REFERENCE = """\
@@ -60,9 +60,9 @@ def _for_editors(root: Json) -> Json:
             fields = {name: plain(field) for name, field in node["properties"].items()}
             result |= {"properties": fields, "additionalProperties": False}
         if node.get("nullable"):
-            result |= {"type": [node["type"], "null"]} | (
-                {"enum": [*node["enum"], None]} if "enum" in node else {}
-            )
+            result["type"] = [node["type"], "null"]
+        if result.pop("pattern", None):
+            result["enum"] = [*choices(node), None]
         return result
 
     schema, name = plain(root), {"type": "string", "pattern": spec.NAME_PATTERN}
@@ -85,8 +85,8 @@ def _rows(node: Json, prefix: str) -> Iterator[str]:
 
 
 def _kind(field: Json) -> str:
-    if "enum" in field:
-        return ", ".join(f"`{value}`" for value in field["enum"])
+    if choices(field):
+        return ", ".join(f"`{value}`" for value in choices(field))
     if "minimum" not in field:
         return str(field["type"])
     least, most = field["minimum"], field["maximum"]

@@ -108,13 +108,9 @@ spec:
                     type: string
                     description: The type of weights and KV. auto is 16 bits on a GPU, and on a CPU with bfloat16
                       instructions.
-                    enum:
-                    - auto
-                    - bfloat16
-                    - float16
-                    - float32
                     default: auto
                     nullable: true
+                    pattern: ^(auto|bfloat16|float16|float32)$
                   maxLength:
                     type: integer
                     description: 'The most tokens of prompt and output together. Unset: the model''s.'
@@ -159,10 +155,8 @@ spec:
               device:
                 type: string
                 description: 'Where the model runs. Unset: the chart''s default, or what the laptop has.'
-                enum:
-                - cuda
-                - cpu
                 nullable: true
+                pattern: ^(cuda|cpu)$
               blockSize:
                 type: integer
                 description: Tokens per KV block.
@@ -257,11 +251,9 @@ spec:
                     type: string
                     description: Surge starts a new pod before an old one goes. InPlace does the reverse, and needs
                       no spare GPU.
-                    enum:
-                    - Surge
-                    - InPlace
                     default: Surge
                     nullable: true
+                    pattern: ^(Surge|InPlace)$
                 nullable: true
               gen:
                 type: object
@@ -342,11 +334,9 @@ spec:
                     type: string
                     description: Surge starts a new pod before an old one goes. InPlace does the reverse, and needs
                       no spare GPU.
-                    enum:
-                    - Surge
-                    - InPlace
                     default: Surge
                     nullable: true
+                    pattern: ^(Surge|InPlace)$
                   speculativeTokens:
                     type: integer
                     description: 'The most tokens to draft from n-grams of the prompt and output, and verify in
@@ -381,12 +371,9 @@ spec:
                   policy:
                     type: string
                     description: How a worker is chosen. PrefixAware prefers one that has the prompt's start cached.
-                    enum:
-                    - PrefixAware
-                    - LeastLoaded
-                    - RoundRobin
                     default: PrefixAware
                     nullable: true
+                    pattern: ^(PrefixAware|LeastLoaded|RoundRobin)$
                   maxRetries:
                     type: integer
                     description: How many further attempts a request gets in a row without a new token.
