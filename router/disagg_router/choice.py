@@ -108,7 +108,7 @@ class Choice:
             max_tokens=pair.gen.max_length - len(tokens) if limit is None else max(1, limit - done),
             min_tokens=max(0, job.body.min_tokens - done),
             resumed=done,
-            sampling=job.sampling(self.index % job.body.n),
+            sampling=job.sampling(self.index),
             stop_tokens=job.stop_tokens,
             grammar=job.grammar,
             score_prompt=self._owes_scores,

@@ -25,6 +25,7 @@ from disagg_router.workers.dispatcher import ModelReplaced
 log = logging.getLogger(__name__)
 
 MAX_LABEL_LENGTH = 256
+_INLINE_ENTRIES = 4096  # tokens and their alternatives, in a response that is shaped on the event loop
 _DONE = b"data: [DONE]\n\n"
 
 
@@ -118,7 +119,9 @@ class Exchange(Response):
             whole: list[Delta] = []
             while deltas := await generation.read():
                 whole += deltas
-            ending, headers = to_json(shapes.response(whole, generation.choices)), _server_timing(generation)
+            entries = sum(1 + len(delta.scored) for delta in whole) * (1 + (job.body.alternatives or 0))
+            ending = await self._service.call(entries > _INLINE_ENTRIES, shapes.response, whole, generation.choices)
+            headers = _server_timing(generation)
         if all(choice.finish != "cancelled" for choice in generation.choices):
             self._outcome = "completed"
         await self._write(ending, last=True, headers=headers)

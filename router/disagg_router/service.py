@@ -45,21 +45,23 @@ class Service:
             problem = "The API key is missing or wrong. Send it as the header `Authorization: Bearer KEY`."
             raise RequestError(Code.INVALID_API_KEY, problem)
 
-    async def work_on(self, raw: bytes, kind: type[B], work: Callable[[B, Vocabulary, Room], T]) -> T:
-        async def call(function: Callable[..., Any], *arguments: Any) -> Any:
-            if len(raw) <= _INLINE_BYTES:
-                return function(*arguments)
-            return await asyncio.get_running_loop().run_in_executor(self.threads, function, *arguments)
+    async def call(self, large: bool, function: Callable[..., T], *arguments: Any) -> T:
+        """Large work goes to a thread, so that other clients' streams and the heartbeats go on."""
+        if not large:
+            return function(*arguments)
+        return await asyncio.get_running_loop().run_in_executor(self.threads, function, *arguments)
 
-        dispatcher, body = self.dispatcher, await call(kind.parse, raw)
+    async def work_on(self, raw: bytes, kind: type[B], work: Callable[[B, Vocabulary, Room], T]) -> T:
+        large = len(raw) > _INLINE_BYTES
+        dispatcher, body = self.dispatcher, await self.call(large, kind.parse, raw)
         if body.model not in (None, served := dispatcher.settings.served_name):
             problem = f"The model {body.model!r:.200} is not served here. {served!r} is."
             raise RequestError(Code.MODEL_NOT_FOUND, problem, "model")
         room = dispatcher.room()
         if isinstance(body, Body):
             dispatcher.check_space(body.n)  # before the work of tokenizing
-        result: T = await call(work, body, dispatcher.pool.vocabularies[room.model.identity.tokenizer], room)
-        return result
+        vocabulary = dispatcher.pool.vocabularies[room.model.identity.tokenizer]
+        return await self.call(large, work, body, vocabulary, room)
 
 
 async def read_body(request: Request) -> bytes:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from disagg_core.wire import Sampling
 from disagg_worker.kernels.triton.backend import TritonBackend
 from disagg_worker.model.executor import CudaGraphs
 from tests.support.client import at_once, greedy
@@ -41,6 +42,41 @@ def test_graphs_and_eager_steps_are_both_exact(tiny, reference):
             PROMPTS, Stepper(model, capture=capture).generate(PROMPTS, 24), strict=True
         ):
             reference.assert_exact(prompt, output, 24)
+
+
+def test_biases_penalties_and_drafts_give_the_same_tokens_as_on_the_cpu(tiny):
+    few = dict.fromkeys((7, 8, 9), 30.0)
+    sampling = Sampling(logit_bias=few, frequency_penalty=0.1, repetition_penalty=1.1)
+    on_gpu = Stepper(load(tiny, BACKEND, device="cuda"), capture=CudaGraphs(), drafts=5)
+    expected = Stepper(load(tiny)).generate(PROMPTS, 40, sampling=sampling)
+    assert on_gpu.generate(PROMPTS, 40, sampling=sampling) == expected
+    assert on_gpu.scheduler.accepted_draft_tokens > 0
+
+
+def test_the_whole_model_in_bfloat16_stays_near_float32(tiny, reference):
+    stepper = Stepper(load(tiny, BACKEND, torch.bfloat16, "cuda"), capture=CudaGraphs())
+    for prompt, output in zip(PROMPTS, stepper.generate(PROMPTS, 24), strict=True):
+        assert reference.is_exact(prompt, output, margin=0.5)
+
+
+def test_a_connector_restores_gpu_memory_and_a_grammar_binds(tiny, reference):
+    gen = {"maxBatchSize": 8, "kvCache": {"maxTokens": 512, "connector": {"name": "memory"}}}
+    with Up(manifest(tiny, device="cuda", ctx={"replicas": 0}, gen=gen)) as up:
+        for seed in (0, 1, 2, 0):  # the two between push the first out of the pool
+            answer = up.ask(greedy(prompt := prompt_of(401, seed)))
+            reference.assert_exact(prompt, answer.tokens, 12)
+            up.wait_idle()
+        assert answer.body["usage"]["prompt_tokens_details"]["cached_tokens"] == 400
+        chosen = up.ask({"prompt": "a", "structured_outputs": {"choice": ["yes", "no"]}})
+        assert chosen.choices[0]["text"] in ("yes", "no")
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs a GPU for each rank")
+def test_two_ranks_are_exact_over_nccl(tiny, reference):
+    gen = {"tensorParallel": 2, "maxBatchSize": 8, "kvCache": {"maxTokens": 8192}}
+    with Up(manifest(tiny, device="cuda", ctx={"replicas": 0}, gen=gen)) as up:
+        for prompt, answer in zip(PROMPTS, at_once(lambda p: up.ask(greedy(p)), PROMPTS), strict=True):
+            reference.assert_exact(prompt, answer.tokens, 12)
 
 
 def test_kv_moves_between_two_workers_gpu_memory(tiny, reference):

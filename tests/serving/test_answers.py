@@ -103,6 +103,21 @@ def test_a_seed_gives_the_same_sample_streamed_or_not_alone_or_batched(served):
     assert len(set(map(tuple, alone))) == len(bodies)
 
 
+def test_a_prompt_that_is_listed_twice_gets_two_samples_unless_there_is_a_seed(served):
+    def samples(**seed):
+        body = greedy([prompt_of(25)] * 2, 30, temperature=2, **seed)
+        return {tuple(choice["token_ids"]) for choice in served.ask(body).choices}
+
+    assert len(samples()) == 2
+    assert samples(seed=5) == {tuple(served.ask(greedy(prompt_of(25), 30, temperature=2, seed=5)).tokens)}
+
+
+def test_a_response_with_many_logprobs_comes_whole(served):
+    answer = served.ask(greedy(prompt_of(25), 100, n=4, logprobs=20))
+    assert [len(choice["logprobs"]["top_logprobs"]) for choice in answer.choices] == [100] * 4
+    assert answer.body["usage"]["completion_tokens"] == 400
+
+
 def test_each_choice_of_each_prompt_has_an_index_and_the_prompts_count_once(served, reference):
     prompts = [prompt_of(40, "ids"), prompt_of(7, "ids")]
     answer = served.ask(greedy(prompts, 5, n=4))

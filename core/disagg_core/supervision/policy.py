@@ -111,7 +111,7 @@ class _Turn:
                 return fault
             if (spent := self._spent(role)) > budget:
                 problem = (
-                    f"{role.upper()} has used the {budget} restarts that spec.recovery.maxRestarts allows. "
+                    f"{role.upper()} has no restart left (spec.recovery.maxRestarts is {budget}). "
                     f"The last fault was {fault.reason}. {fault.message} {_REMEDY}"
                 )
                 return Fault(reason=Reason.RESTART_BUDGET_SPENT, message=problem)

@@ -33,7 +33,8 @@ class Job:
     def chat(self) -> bool:
         return isinstance(self.body, ChatBody)
 
-    def sampling(self, choice: int) -> wire.Sampling:
+    def sampling(self, index: int) -> wire.Sampling:
+        """With a client's seed, a prompt in a list is answered as it would be alone."""
         body = self.body
         chosen = {
             name: usual if (given := getattr(body, name)) is None else given
@@ -42,7 +43,7 @@ class Job:
         return wire.Sampling(
             **chosen | {"top_k": max(0, chosen["top_k"])},
             seed=self.seed,
-            choice=choice,
+            choice=index if body.seed is None else index % body.n,
             logit_bias=body.logit_bias,
             logprobs=body.alternatives,
             presence_penalty=body.presence_penalty,

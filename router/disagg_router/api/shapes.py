@@ -4,6 +4,8 @@ import secrets
 import time
 from collections.abc import Sequence
 
+from pydantic_core import to_json
+
 from disagg_core.errors import Code, RequestError
 from disagg_core.settings import RouterSettings
 from disagg_core.wire import Token
@@ -53,13 +55,15 @@ class Shapes:
             )
         self._begun: set[int] = set()
 
-    def response(self, deltas: list[Delta], choices: Sequence[Choice]) -> Json:
+    def response(self, deltas: list[Delta], choices: Sequence[Choice]) -> bytes:
+        """Encodes a choice at a time: one call for them all would hold the interpreter throughout."""
         by_choice: list[list[Delta]] = [[] for _ in choices]
         for delta in deltas:
             by_choice[delta.choice].append(delta)
         kind = "chat.completion" if self._job.chat else "text_completion"
-        shaped = [self._choice(own, streamed=False) for own in by_choice]
-        return self._head | {"object": kind, "choices": shaped, "usage": usage(self._job, choices)}
+        rest = to_json(self._head | {"object": kind, "usage": usage(self._job, choices)})
+        shaped = b",".join(to_json(self._choice(own, streamed=False)) for own in by_choice)
+        return b'%b,"choices":[%b]}' % (rest[:-1], shaped)
 
     def chunk(self, delta: Delta) -> Json | None:
         """None if the token has nothing to show yet."""

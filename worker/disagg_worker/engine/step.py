@@ -11,6 +11,7 @@ from disagg_worker.model.sampler import Sampled, sample, score
 from disagg_worker.model.steering import LAST_RESORT, Penalties, Steering
 from disagg_worker.scheduling.sequence import Generation, Matcher
 from disagg_worker.scheduling.step import Row, StepPlan, StepResult
+from disagg_worker.scheduling.tally import Tally
 
 _SCORED_AT_ONCE = 128  # logits are a vocabulary wide, so a prompt's are never held whole
 
@@ -96,9 +97,12 @@ class _Draws:
             self.steering.biases += [(draw, token, LAST_RESORT) for token in sequence.stop_tokens]
         amounts = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
         if amounts != (1, 0, 0):
-            self.steering.penalties.append(
-                Penalties(draw, sequence.tokens + drafts, sequence.prompt_length, *amounts)
+            known = sequence.tally or Tally.of(
+                sequence.tokens, sequence.prompt_length, with_prompt=sampling.repetition_penalty != 1
             )
+            sequence.tally = tally = known.after(sequence.tokens[known.length :])
+            tally = tally.after(drafts) if drafts else tally
+            self.steering.penalties.append(Penalties(draw, tally.tokens, tally.counts, *amounts))
 
 
 def _tokens(sampled: Sampled, options: list[Sampling]) -> list[Token]:

@@ -34,11 +34,18 @@ class CudaGraphs:
         with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
             result = forward()
 
-        def replay() -> Tensor:
-            graph.replay()
-            return result
+        return _Graph(graph, result, forward)
 
-        return replay
+
+class _Graph(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    result: Tensor
+    forward: Replay
+    """Holds the tensors whose addresses the graph has recorded."""
+
+    def __call__(self) -> Tensor:
+        self.graph.replay()
+        return self.result
 
 
 def batch_buckets(largest: int) -> list[int]:
@@ -65,7 +72,7 @@ class Executor:
             self.blocks = self._cache[:blocks]
         self._padding = BareRow([0], 0, [blocks])
         self._block_size, self._max_tokens = block_size, max_tokens
-        max_rows = min(max_rows, max_tokens)
+        self._max_rows = max_rows = min(max_rows, max_tokens)
         self._inputs = Inputs(
             max_rows, max_tokens, -(-model.max_length // block_size), block_size, model.device
         )
@@ -118,8 +125,12 @@ class Executor:
         self.run([self._padding])
         self.logits([0])
         self.wait()
-        length = min(tokens, self._max_tokens, self.model.max_length)
-        self.run([BareRow([0] * length, 0, self._padding.blocks * -(-length // self._block_size))])
+        tokens = min(tokens, self._max_tokens)
+        length = min(tokens, self.model.max_length)
+        row = BareRow([0] * length, 0, self._padding.blocks * -(-length // self._block_size))
+        whole, rest = divmod(tokens, length)
+        rows = [row._replace(tokens=[0] * rest)] * (rest > 0) + [row] * whole
+        self.run(rows[-self._max_rows :])
         self.wait()
 
     def _decode_step(self, size: int) -> Replay:

@@ -11,6 +11,9 @@ from torch import Tensor
 
 from disagg_worker.kernels.interface import Batch
 
+_Part = slice | tuple[int, slice]
+_SEPARATE_UPLOADS = 32  # a table is as wide as the longest context, and each copy costs a launch
+
 
 class Row(Protocol):
     @property
@@ -34,17 +37,16 @@ class _Buffer:
 
     def __init__(self, device: torch.device, *shape: int) -> None:
         self._staging = torch.zeros(shape, dtype=torch.int32, pin_memory=device.type == "cuda")
-        self._device = self._staging.to(device)
+        self.device = self._staging.to(device, copy=True)  # on a CPU too, so that its tests see a missed upload
         self.host = self._staging.numpy()
 
     def fill(self, values: ArrayLike, length: int) -> Tensor:
         self.host[:length] = values
-        return self.upload(length)
+        self.upload(slice(length))
+        return self.device[:length]
 
-    def upload(self, length: int) -> Tensor:
-        if self._device is self._staging:
-            return self._device[:length]
-        return self._device[:length].copy_(self._staging[:length], non_blocking=True)
+    def upload(self, part: _Part) -> None:
+        self.device[part].copy_(self._staging[part], non_blocking=True)
 
 
 class Inputs:
@@ -63,11 +65,15 @@ class Inputs:
         firsts = np.array([row.start for row in rows], np.int32)
         starts = np.concatenate([[0], counts.cumsum()])
         total = int(starts[-1])
+        changed: list[_Part] = []
         for index, row in enumerate(rows):
             # From one step to the next few tables change, and comparing is cheaper than converting.
             if row.blocks != self._last_tables[index]:
                 self._last_tables[index] = row.blocks.copy()
                 self._tables.host[index, : len(row.blocks)] = row.blocks
+                changed.append((index, slice(len(row.blocks))))
+        for part in changed if len(changed) <= _SEPARATE_UPLOADS else [slice(len(rows))]:
+            self._tables.upload(part)
         owners = np.repeat(np.arange(len(rows)), counts)
         positions = np.arange(total) + (firsts - starts[:-1])[owners]
         blocks, places = np.divmod(positions, self._block_size)
@@ -75,7 +81,7 @@ class Inputs:
             tokens=self._tokens.fill(list(itertools.chain.from_iterable(row.tokens for row in rows)), total),
             positions=self._positions.fill(positions, total),
             slots=self._slots.fill(self._tables.host[owners, blocks] * self._block_size + places, total),
-            tables=self._tables.upload(len(rows)),
+            tables=self._tables.device[: len(rows)],
             lengths=self._lengths.fill(firsts + counts, len(rows)),
             starts=self._starts.fill(starts, len(rows) + 1),
             decodes=int((counts == 1).sum()),

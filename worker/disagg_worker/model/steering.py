@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from disagg_worker.model.inputs import upload
@@ -17,10 +17,11 @@ LAST_RESORT = -1e30
 
 class Penalties(NamedTuple):
     row: int
-    tokens: list[int]
-    prompt_length: int
+    tokens: NDArray[np.int64]
+    counts: NDArray[np.int64]
+    """How often each of `tokens` is in the output."""
     repetition: float
-    """For a token anywhere in `tokens`, as transformers has it. The other two count the output alone."""
+    """For each of `tokens`, the prompt's too, as transformers has it. The other two go by `counts`."""
     presence: float
     frequency: float
 
@@ -53,16 +54,15 @@ class Steering:
 
 def _penalise(scores: Tensor, penalties: list[Penalties]) -> None:
     """Touches only the tokens that have occurred."""
-    places, factors, amounts = [], [], []
-    for each in penalties:
-        seen, order = np.unique(each.tokens, return_inverse=True)
-        counts = np.bincount(order[each.prompt_length :], minlength=len(seen))
-        places.append(each.row * scores.shape[1] + seen)
-        factors.append(np.full(len(seen), each.repetition))
-        amounts.append(each.frequency * counts + each.presence * (counts > 0))
-    place, factor, amount = (_on(scores, np.concatenate(column)) for column in (places, factors, amounts))
-    old, factor = scores.view(-1)[place], factor.float()
-    scores.view(-1)[place] = torch.where(old < 0, old * factor, old / factor) - amount.float()
+    rows, tokens, counts, *amounts = zip(*penalties, strict=True)
+    sizes = [len(each) for each in tokens]
+    token, count = (_on(scores, np.concatenate(column, dtype=np.int32)) for column in (tokens, counts))
+    owner = torch.repeat_interleave(_on(scores, sizes), output_size=len(token))
+    repetition, presence, frequency = (row[owner] for row in _on(scores, np.array(amounts, np.float32)))
+    place = _on(scores, rows)[owner] * scores.shape[1] + token
+    old = scores.view(-1)[place]
+    repeated = torch.where(old < 0, old * repetition, old / repetition)
+    scores.view(-1)[place] = repeated - frequency * count - presence * (count > 0)
 
 
 @functools.cache

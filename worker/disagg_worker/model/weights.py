@@ -85,4 +85,7 @@ class RandomWeights:
         pass
 
     def identity(self) -> str:
-        return f"random on {self._device.type} by torch {torch.__version__}"
+        """CUDA's generator deals its numbers out by multiprocessor, so two kinds of GPU may differ."""
+        on_gpu = self._device.type == "cuda"
+        device = torch.cuda.get_device_name(self._device) if on_gpu else self._device.type
+        return f"random on {device} by torch {torch.__version__}"

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from disagg_core.wire import Peer, Prefilled, Sampling, digest
 from disagg_worker.scheduling.drafter import Drafter
+from disagg_worker.scheduling.tally import Tally
 
 
 class Matcher(Protocol):
@@ -67,6 +68,7 @@ class Generation(Sequence):
     """How many tokens at the prompt's end have yet to have their logprobs reported."""
     matcher: Matcher | None = None
     drafter: Drafter | None = None
+    tally: Tally | None = None
     source: Peer | None = None
     """The CTX that owes it KV. Cleared once nothing is owed."""
     local_tokens: int = 0

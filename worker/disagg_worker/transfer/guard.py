@@ -51,6 +51,7 @@ class Guard:
         """Why the connector has been switched off."""
         self._connector, self._timeout, self._wake = connector, timeout, wake
         self._blocks, self._suffix = blocks.flatten(1).view(torch.uint8), f"-{heads.start}-{heads.stop}"
+        self._stream = torch.cuda.Stream(blocks.device) if blocks.is_cuda else None  # type: ignore[no-untyped-call]
         self._entries: dict[int, _Entry] = {}  # oldest first
         self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._call_began: float | None = None
@@ -64,14 +65,23 @@ class Guard:
             block, given = self._blocks[job.blocks[index]], np.frombuffer(data, np.uint8)
             if len(given) != len(block):
                 raise ValueError(f"a block has {len(block)} bytes, and {len(given)} were written")
-            block.copy_(torch.tensor(given))
+            with self._own_stream():
+                block.copy_(torch.tensor(given))
 
-        access = Access(lambda index: self._blocks[job.blocks[index]].cpu().numpy().tobytes(), put)
+        def get(index: int) -> bytes:
+            with self._own_stream():
+                return self._blocks[job.blocks[index]].cpu().numpy().tobytes()
+
+        access = Access(get, put)
         entry = self._entries[transfer_id] = _Entry(job, access, time.monotonic())
         if self.problem or self._is_blocked():
             self._shut(entry, "it is still blocked in an earlier call")
         else:
             self._calls.put(functools.partial(self._hand_over, entry))
+
+    def _own_stream(self) -> contextlib.AbstractContextManager[object]:
+        """On the engine's stream each copy would wait for a step. Blocks are at rest while they are ours."""
+        return torch.cuda.stream(self._stream) if self._blocks.is_cuda else contextlib.nullcontext()
 
     def abandon(self, transfer_id: int) -> None:
         if entry := self._entries.get(transfer_id):
