@@ -120,7 +120,9 @@ class Exchange(Response):
             while deltas := await generation.read():
                 whole += deltas
             entries = sum(1 + len(delta.scored) for delta in whole) * (1 + (job.body.alternatives or 0))
-            ending = await self._service.call(entries > _INLINE_ENTRIES, shapes.response, whole, generation.choices)
+            ending = await self._service.call(
+                entries > _INLINE_ENTRIES, shapes.response, whole, generation.choices
+            )
             headers = _server_timing(generation)
         if all(choice.finish != "cancelled" for choice in generation.choices):
             self._outcome = "completed"
