@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -33,11 +34,11 @@ class CudaGraphs:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
             result = forward()
-
         return _Graph(graph, result, forward)
 
 
-class _Graph(NamedTuple):
+@dataclass(frozen=True)
+class _Graph:
     graph: torch.cuda.CUDAGraph
     result: Tensor
     forward: Replay

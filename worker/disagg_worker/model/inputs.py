@@ -37,9 +37,8 @@ class _Buffer:
 
     def __init__(self, device: torch.device, *shape: int) -> None:
         self._staging = torch.zeros(shape, dtype=torch.int32, pin_memory=device.type == "cuda")
-        self.device = self._staging.to(
-            device, copy=True
-        )  # on a CPU too, so that its tests see a missed upload
+        # A copy on a CPU too, so that its tests see a missed upload.
+        self.device = self._staging.to(device, copy=True)
         self.host = self._staging.numpy()
 
     def fill(self, values: ArrayLike, length: int) -> Tensor:

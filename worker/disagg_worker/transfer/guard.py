@@ -51,7 +51,7 @@ class Guard:
         """Why the connector has been switched off."""
         self._connector, self._timeout, self._wake = connector, timeout, wake
         self._blocks, self._suffix = blocks.flatten(1).view(torch.uint8), f"-{heads.start}-{heads.stop}"
-        self._stream = torch.cuda.Stream(blocks.device) if blocks.is_cuda else None  # type: ignore[no-untyped-call]
+        self._stream = torch.cuda.Stream(blocks.device) if blocks.is_cuda else None
         self._entries: dict[int, _Entry] = {}  # oldest first
         self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._call_began: float | None = None
