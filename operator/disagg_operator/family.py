@@ -5,6 +5,7 @@ from disagg_core.worker_status import Fault
 from disagg_operator import labels
 from disagg_operator.api import MANAGER, Api, ApiError, Json
 from disagg_operator.render import digest
+from disagg_operator.rollover import paused_until_safe
 
 KINDS = frozenset({"Deployment", "NetworkPolicy", "Pod", "PodDisruptionBudget", "Service"})
 _Key = tuple[str, str]
@@ -63,7 +64,8 @@ class Family:
 
     async def _apply(self, child: Json, owner: str) -> Fault | None:
         key = kind, name = _key(child)
-        actual = self._children.get(key)
+        if (actual := self._children.get(key)) and kind == "Deployment":
+            child = paused_until_safe(child, actual)
         if actual and self._applied.get(key) == (digest(child), _version(actual)):
             return None
         if not actual and (other := await self._api.get(kind, name)) and not _owned(other, owner):

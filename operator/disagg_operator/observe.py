@@ -11,6 +11,7 @@ from disagg_core.supervision.observation import Ending, Observation, Replica
 from disagg_core.worker_status import Fault, WorkerStatus
 from disagg_operator import labels
 from disagg_operator.pod_template import Json
+from disagg_operator.rollover import is_rolling, revision
 
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 _START_FAILURES = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
@@ -35,9 +36,9 @@ def observe(
     fault: Fault | None,
 ) -> Observation:
     by_component = {_component(deployment): deployment for deployment in deployments}
-    revisions = {name: _revision(deployment["spec"]["template"]) for name, deployment in by_component.items()}
+    revisions = {name: revision(deployment["spec"]["template"]) for name, deployment in by_component.items()}
     pods = [pod for pod in pods if pod["status"].get("phase") not in ("Failed", "Succeeded")]
-    outdated = {pod["metadata"]["name"] for pod in pods if _revision(pod) != revisions.get(_component(pod))}
+    outdated = {pod["metadata"]["name"] for pod in pods if revision(pod) != revisions.get(_component(pod))}
     return Observation(
         generation=generation,
         url=url,
@@ -46,7 +47,7 @@ def observe(
             (_replica(pod, pod["metadata"]["name"] not in outdated, reports) for pod in pods),
             key=lambda replica: replica.name,
         ),
-        rolling=bool(outdated) or any(map(_is_rolling, deployments)),
+        rolling=bool(outdated) or any(map(is_rolling, deployments)),
         fault=fault or next(filter(None, map(_cannot_create_pods, deployments)), None),
     )
 
@@ -126,18 +127,8 @@ def _cannot_create_pods(deployment: Json) -> Fault | None:
     )
 
 
-def _is_rolling(deployment: Json) -> bool:
-    status = deployment.get("status", {})
-    unseen: bool = status.get("observedGeneration", 0) < deployment["metadata"]["generation"]
-    return unseen or status.get("updatedReplicas", 0) < status.get("replicas", 0)
-
-
 def _component(thing: Json) -> str:
     return str(thing["metadata"]["labels"][labels.COMPONENT])
-
-
-def _revision(pod: Json) -> str:
-    return str(pod["metadata"].get("annotations", {}).get(labels.REVISION))
 
 
 def _condition(thing: Json, kind: str) -> Json:

@@ -157,6 +157,15 @@ def test_replacing_image_and_model_leaves_one_generation_and_is_reconciling_unti
     )
 
 
+def test_two_broken_revisions_in_a_row_spare_a_worker_that_has_only_just_become_ready(deploy):
+    with deploy(ctx={"replicas": 0}) as young:
+        [worker] = names(young.pods("gen"))
+        for image in ("localhost/none:1", "localhost/none:2"):
+            young.patch({"image": image})
+            assert f"Cannot pull {image}" in young.wait_reason("ImagePullFailed")["message"]
+        assert young.current()["gen"]["ready"] == 1 and worker in names(young.pods("gen"))
+
+
 def test_in_place_needs_no_spare_device(deploy):
     [node], one = items("nodes"), {"example.com/device": "1"}
     status = json.dumps({"status": {"capacity": one}})

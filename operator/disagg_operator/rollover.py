@@ -1,0 +1,29 @@
+"""A change that arrives during a rollout.
+
+Kubernetes makes room for it by deleting the oldest pods that are not available. A pod that has been ready for
+less than `minReadySeconds` is such a pod, even if it is the only one that serves.
+"""
+
+from disagg_operator import labels
+from disagg_operator.merge import merge
+from disagg_operator.pod_template import Json
+
+
+def revision(pod: Json) -> str:
+    return str(pod["metadata"].get("annotations", {}).get(labels.REVISION))
+
+
+def is_rolling(deployment: Json) -> bool:
+    status = deployment.get("status", {})
+    unseen: bool = status.get("observedGeneration", 0) < deployment["metadata"]["generation"]
+    return unseen or status.get("updatedReplicas", 0) < status.get("replicas", 0)
+
+
+def paused_until_safe(wanted: Json, actual: Json) -> Json:
+    """The Deployment to apply: paused, for as long as its new revision would cost a serving pod."""
+    spec, status = actual["spec"], actual.get("status", {})
+    unbegun = spec.get("paused") or revision(spec["template"]) != revision(wanted["spec"]["template"])
+    settling = status.get("availableReplicas", 0) < min(status.get("readyReplicas", 0), spec["replicas"])
+    return (
+        merge(wanted, {"spec": {"paused": True}}) if unbegun and settling and is_rolling(actual) else wanted
+    )
