@@ -24,6 +24,6 @@ def paused_until_safe(wanted: Json, actual: Json) -> Json:
     spec, status = actual["spec"], actual.get("status", {})
     unbegun = spec.get("paused") or revision(spec["template"]) != revision(wanted["spec"]["template"])
     settling = status.get("availableReplicas", 0) < min(status.get("readyReplicas", 0), spec["replicas"])
-    return (
-        merge(wanted, {"spec": {"paused": True}}) if unbegun and settling and is_rolling(actual) else wanted
-    )
+    if unbegun and settling and is_rolling(actual):
+        return merge(wanted, {"spec": {"paused": True}})
+    return wanted

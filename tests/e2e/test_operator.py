@@ -79,6 +79,8 @@ def test_a_stall_is_restarted_and_a_new_operator_keeps_the_history_and_writes_no
         kubectl("delete", "service", f"{served.name}-workers")
         wait_until(lambda: len(served.children("services")) == 2, 20)
 
+        # Kubernetes itself writes to a Deployment once more, when its pod has been ready for long enough.
+        wait_until(lambda: all("availableReplicas" in d["status"] for d in served.children("deployments")))
         before = versions(served)
         kubectl("rollout", "restart", *OPERATOR)
         kubectl("rollout", "status", *OPERATOR)

@@ -78,6 +78,8 @@ class Reference:
 
     def is_exact(self, prompt, output, margin=TIE):
         """Whether each token is the greedy one, or ties with it."""
+        if max(output) >= self.model.config.vocab_size:
+            return False
         logits = self.logits(prompt, output)
         return bool((logits.max(-1).values - logits[range(len(output)), output] <= margin).all())
 
