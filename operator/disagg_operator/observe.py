@@ -37,7 +37,7 @@ def observe(
 ) -> Observation:
     by_component = {_component(deployment): deployment for deployment in deployments}
     revisions = {name: revision(deployment["spec"]["template"]) for name, deployment in by_component.items()}
-    pods = [pod for pod in pods if pod["status"].get("phase") not in ("Failed", "Succeeded")]
+    pods = [pod for pod in pods if not _is_remnant(pod)]
     outdated = {pod["metadata"]["name"] for pod in pods if revision(pod) != revisions.get(_component(pod))}
     return Observation(
         generation=generation,
@@ -68,6 +68,13 @@ def last_exit(pod: Json) -> Json:
     ours = container(pod)
     ended: Json = ours.get("state", {}).get("terminated") or ours.get("lastState", {}).get("terminated") or {}
     return ended if ended.get("exitCode") and ended.get("containerID") else {}
+
+
+def _is_remnant(pod: Json) -> bool:
+    """Such as an evicted pod, which Kubernetes has replaced and may keep for days."""
+    return (
+        pod["status"].get("phase") in ("Failed", "Succeeded") and "deletionTimestamp" not in pod["metadata"]
+    )
 
 
 def _replica(pod: Json, up_to_date: bool, reports: Reports) -> Replica:
