@@ -5,7 +5,6 @@ less than `minReadySeconds` is such a pod, even if it is the only one that serve
 """
 
 from disagg_operator import labels
-from disagg_operator.merge import merge
 from disagg_operator.pod_template import Json
 
 
@@ -25,5 +24,5 @@ def paused_until_safe(wanted: Json, actual: Json) -> Json:
     unbegun = spec.get("paused") or revision(spec["template"]) != revision(wanted["spec"]["template"])
     settling = status.get("availableReplicas", 0) < min(status.get("readyReplicas", 0), spec["replicas"])
     if unbegun and settling and is_rolling(actual):
-        return merge(wanted, {"spec": {"paused": True}})
+        return wanted | {"spec": wanted["spec"] | {"paused": True}}
     return wanted

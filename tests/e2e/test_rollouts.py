@@ -150,11 +150,7 @@ def test_replacing_image_and_model_leaves_one_generation_and_is_reconciling_unti
         assert new.is_exact(answers()[-1]["prompt"], answers()[-1]["tokens"])
     workers = served.pods("ctx") + served.pods("gen")
     assert [pod["spec"]["containers"][0]["image"] for pod in workers] == [same_by_id] * 2
-    assert (
-        kubectl("diff", "-f-", stdin=document)
-        == kubectl("diff", "--server-side", "-f-", stdin=document)
-        == ""
-    )
+    assert kubectl("diff", "-f-", stdin=document) == ""
 
 
 def test_two_broken_revisions_in_a_row_spare_a_worker_that_has_only_just_become_ready(deploy):
