@@ -5,11 +5,12 @@ import struct
 from dataclasses import dataclass
 from pathlib import Path
 
-from disagg_core.wire import Generate, Offer, Pool
+from disagg_core.wire import Generate, Offer, Pool, Token
 from disagg_core.worker_status import Activity, Fault, LoadedModel, Progress, Record
 from disagg_worker.scheduling.scheduler import Event
 
 HEADER = struct.Struct("<I")
+_PackedReport = tuple[list[str], list[Event | int], Activity]
 
 
 class Seat(Record):
@@ -85,6 +86,20 @@ class Report:
 
     events: list[tuple[str, Event]]
     activity: Activity
+
+    def __getstate__(self) -> _PackedReport:
+        """Nearly every event is a bare token, which pickles ten times faster as an int."""
+        events = [
+            event.id if type(event) is Token and not event.finish and event.logprob is None else event
+            for _, event in self.events
+        ]
+        return [attempt for attempt, _ in self.events], events, self.activity
+
+    def __setstate__(self, state: _PackedReport) -> None:
+        attempts, events, self.activity = state
+        self.events = list(
+            zip(attempts, [Token(e) if isinstance(e, int) else e for e in events], strict=True)
+        )
 
 
 @dataclass(slots=True)

@@ -74,6 +74,11 @@ class _Draws:
             end += len(row.tokens)
             if not (sequence := row.generation):
                 continue
+            if sequence.plain and row.draws == 1:  # nearly every row, so it is spared the rest
+                self.places.append(end - 1)
+                self.options.append(sequence.sampling)
+                self.positions.append(len(sequence.tokens))
+                continue
             if sequence.unscored:
                 self.to_score.append((row, end - len(row.tokens)))
             if sequence.matcher and row.draws:
@@ -95,8 +100,7 @@ class _Draws:
             self.steering.biases += [(draw, *entry) for entry in sampling.logit_bias.items()]
         if len(sequence.tokens) + len(drafts) < sequence.min_length:
             self.steering.biases += [(draw, token, LAST_RESORT) for token in sequence.stop_tokens]
-        amounts = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
-        if amounts != (1, 0, 0):
+        if amounts := sequence.penalties:
             known = sequence.tally or Tally.of(
                 sequence.tokens, sequence.prompt_length, with_prompt=sampling.repetition_penalty != 1
             )

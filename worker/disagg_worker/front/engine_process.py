@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import pickle
 import signal
 import socket
@@ -12,6 +13,9 @@ from disagg_core import process
 from disagg_worker.engine.messages import HEADER, Command, Seat, Update, frame
 
 _DUMP_SECONDS = 0.3
+
+# Weights and KV are read whole in each step, and a CPU spends about a tenth less time on that in huge pages.
+_HUGE_PAGES = {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")}
 
 
 class _Rank(NamedTuple):
@@ -48,7 +52,7 @@ class EngineProcesses:
                     *process.module_command("disagg_worker.engine"),
                     seat.model_dump_json(),
                     pass_fds=[seat.front, *seat.links, *([seat.store] if seat.store else [])],
-                    env=process.child_environment({}),
+                    env=process.child_environment(_HUGE_PAGES),
                 )
                 ranks.append(_Rank(child, *await asyncio.open_connection(sock=ours)))
         return cls(ranks)

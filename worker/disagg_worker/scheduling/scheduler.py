@@ -98,8 +98,17 @@ class Scheduler:
         self._grow()
         self._admit(now)
         rows, budget = [], self.limits.max_batch_tokens
+        prompts: list[Sequence] = []
         # Decodes go first, so that a long prompt never holds up a running stream.
-        for sequence in sorted(self.running.values(), key=lambda s: len(s.tokens) - s.computed > 1):
+        for sequence in self.running.values():
+            start = sequence.computed
+            if type(sequence) is Generation and len(sequence.tokens) == start + 1:
+                rows.append(Row(sequence.id, sequence.tokens[start:], start, sequence.blocks, sequence, 1))
+            else:
+                prompts.append(sequence)
+        del rows[budget:]
+        budget -= len(rows)
+        for sequence in prompts:
             if not budget:
                 break
             tokens = sequence.tokens[sequence.computed : sequence.computed + budget]
@@ -109,24 +118,28 @@ class Scheduler:
             rows.append(Row(sequence.id, tokens, sequence.computed, sequence.blocks, generation, draws))
         if self.limits.draft_tokens:
             self._draft(rows, budget)
-        rows.sort(key=lambda row: len(row.tokens) > 1)
+        if prompts or self.limits.draft_tokens:
+            rows.sort(key=lambda row: len(row.tokens) > 1)
         return StepPlan(rows) if rows else None
 
     def finish(self, plan: StepPlan, result: StepResult, now: float) -> None:
-        first = 0
+        first, size = 0, self.limits.block_size
         for row in plan.rows:
             sequence = self.running[row.id]
-            sequence.computed = min(len(sequence.tokens), row.start + len(row.tokens))
-            self._publish(sequence)
-            if isinstance(sequence, Prefill):
-                self._offer(sequence, now)
-            elif generation := row.generation:
-                if scores := result.scores.get(row.id):
+            sequence.computed = len(sequence.tokens) if row.draws else row.start + len(row.tokens)
+            if sequence.computed // size > sequence.published:
+                self._publish(sequence)
+            if generation := row.generation:
+                if generation.unscored and (scores := result.scores.get(row.id)):
                     generation.unscored -= len(scores)
                     self.events.append((row.id, Scores(scores)))
-                if row.draws:
+                if row.draws == 1:
+                    self._append(generation, result.tokens[first], now)
+                elif row.draws:
                     self._take(generation, row.drafts, result.tokens[first : first + row.draws], now)
-                    first += row.draws
+                first += row.draws
+            elif isinstance(sequence, Prefill):
+                self._offer(sequence, now)
 
     # Receiving KV
 
@@ -255,7 +268,7 @@ class Scheduler:
 
     def _draft(self, rows: list[Row], budget: int) -> None:
         """Drafts get the tokens and blocks that nothing else wants, and never cause a preemption."""
-        for index, row in enumerate(rows):
+        for row in rows:
             if not (row.generation and row.draws == len(row.tokens)):
                 continue
             sequence, known = row.generation, row.start + 1
@@ -264,7 +277,7 @@ class Scheduler:
             if (lacking := self._blocks_for(known + len(drafts)) - len(sequence.blocks)) > 0:
                 sequence.blocks += self.ledger.reserve(lacking) or []
             if drafts := drafts[: len(sequence.blocks) * self.limits.block_size - known]:
-                rows[index] = row._replace(tokens=row.tokens + drafts, draws=1 + len(drafts))
+                row.tokens, row.draws = row.tokens + drafts, 1 + len(drafts)
                 budget -= len(drafts)
 
     # The parts of a finished step
@@ -298,7 +311,7 @@ class Scheduler:
             accepted += 1
             sequence.computed += 1
             self._publish(sequence)
-        if drafts and sequence.drafter:
+        if sequence.drafter:
             sequence.drafter.learn(len(drafts), accepted)
             self.draft_tokens += len(drafts)
             self.accepted_draft_tokens += accepted
@@ -314,7 +327,7 @@ class Scheduler:
             problem = "the model's logits for this request are not finite. Try a wider spec.model.dtype."
             self.fail(sequence.id, Code.GEN_FAILED, problem)
             return False
-        if prefilled := self._prefilled(sequence, now):
+        if sequence.prefilled and (prefilled := self._prefilled(sequence, now)):
             self.events.append((sequence.id, prefilled))
         sequence.tokens.append(token.id)
         if complete or token.id in sequence.stop_tokens:

@@ -77,6 +77,18 @@ class Generation(Sequence):
     """How many of `blocks` are cached here, read or being read."""
     remote: Prefilled | None = None
     """Came with CTX's last offer."""
+    plain: bool = field(init=False)
+    """Whether its tokens are drawn from the logits as they are, with no prompt to score."""
+
+    def __post_init__(self) -> None:
+        held_back, sampling = self.min_length > len(self.tokens), self.sampling
+        self.plain = not (self.unscored or self.matcher or held_back or sampling.logit_bias or self.penalties)
+
+    @property
+    def penalties(self) -> tuple[float, float, float] | None:
+        sampling = self.sampling
+        amounts = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
+        return None if amounts == (1, 0, 0) else amounts
 
 
 @dataclass(slots=True, eq=False, kw_only=True)

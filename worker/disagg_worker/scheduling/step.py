@@ -1,13 +1,13 @@
 """What the scheduler asks of the model, and what it gets back."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from disagg_core.wire import Token
 from disagg_worker.scheduling.sequence import Generation
 
 
-class Row(NamedTuple):
+@dataclass(slots=True)
+class Row:
     """Consecutive tokens of one sequence."""
 
     id: str
