@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.llama_server import llama_server
 from benchmarks.pairs import compare, heading, processor, rate
@@ -33,8 +33,16 @@ def generate(model: Any, threads: int, streams: int, length: int, count: int) ->
     return streams * count
 
 
+@functools.cache
+def whole_characters() -> dict[int, int]:
+    """A logit bias for llama-server, which fails a stream that begins with a part of a character."""
+    tokenizer = AutoTokenizer.from_pretrained(smol_folder())
+    return {token: -100 for token in range(len(tokenizer)) if "\ufffd" in tokenizer.decode([token])}
+
+
 def complete(server: Client, streams: int, length: int, count: int) -> int:
-    answers = at_once(lambda prompt: server.ask(greedy(prompt, count, stream=True)), prompts(streams, length))
+    options = {"stream": True, "logit_bias": whole_characters()}
+    answers = at_once(lambda prompt: server.ask(greedy(prompt, count, **options)), prompts(streams, length))
     return sum(answer.body["timings"]["predicted_n"] for answer in answers)
 
 
