@@ -1,6 +1,5 @@
 """Too much of anything gets a quick refusal, and holds up no one."""
 
-import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -97,9 +96,7 @@ def test_a_stream_goes_on_while_megabytes_of_chat_are_tokenized(rig):
 
 def test_a_client_that_does_not_read_is_cut_off_and_holds_up_no_one(rig, reference):
     slow = rig.start(greedy([5], 16000, stream=True, n=32, logprobs=5))
-    slow.response.fp.raw._sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
     reference.assert_exact(prompt_of(30), rig.ask(greedy(prompt_of(30))).tokens, 12)
     rig.wait(lambda: not rig.gen.status()["requests"], 120)
-    slow.response.fp.raw._sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**20)
     answer = slow.finish()
     assert answer.code == "client_too_slow" and len(answer.tokens) < 32 * 16000 / 4
