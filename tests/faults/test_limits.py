@@ -96,6 +96,7 @@ def test_a_stream_goes_on_while_megabytes_of_chat_are_tokenized(rig):
 
 def test_a_client_that_does_not_read_is_cut_off_and_holds_up_no_one(rig, reference):
     slow = rig.start(greedy([5], 16000, stream=True, n=32, logprobs=5))
+    assert slow.response.status == 200  # so GEN has it before the wait below
     reference.assert_exact(prompt_of(30), rig.ask(greedy(prompt_of(30))).tokens, 12)
     rig.wait(lambda: not rig.gen.status()["requests"], 120)
     answer = slow.finish()

@@ -88,7 +88,7 @@ class Report:
     activity: Activity
 
     def __getstate__(self) -> _PackedReport:
-        """Nearly every event is a bare token, which pickles ten times faster as an int."""
+        """Nearly every event is a bare token, which is cheaper to pickle as an int."""
         events = [
             event.id if type(event) is Token and not event.finish and event.logprob is None else event
             for _, event in self.events
