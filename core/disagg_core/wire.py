@@ -104,6 +104,8 @@ class Generate(Leg):
     score_prompt: bool = False
     local_tokens: Annotated[int, Field(ge=0)] = 0
     """With no more than this many uncached, GEN does without its source."""
+    queue_timeout: Annotated[float, Field(ge=0)] | None = None
+    """How many seconds the request may wait for room on GEN before it is refused."""
 
 
 # Worker to router: a line each on a leg

@@ -2,6 +2,7 @@
 
 import hashlib
 from datetime import datetime
+from enum import StrEnum
 from typing import Literal
 
 from disagg_core import wire
@@ -12,14 +13,24 @@ from disagg_core.spec import Role
 State = Literal["Loading", "Serving", "Draining", "Stalled", "Failed"]
 DOWN: tuple[State, ...] = ("Stalled", "Failed")
 
-# What `Identity.tokenizer` stands for, and all that a router needs to turn text into tokens and back.
-TOKENIZER_FILES = (
+# What `Identity.tokenizer` is a hash of. One more name would change the fingerprint of every model that has
+# such a file, so this list is frozen.
+FINGERPRINTED_TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
 )
+# All that a router needs to turn text into tokens and back.
+TOKENIZER_FILES = FINGERPRINTED_TOKENIZER_FILES
+
+
+class Capability(StrEnum):
+    """A worker drops the fields that it does not know, so it names those that it obeys beyond 0.1.0's."""
+
+    QUEUE_TIMEOUT = "queueTimeout"
+    """It refuses a request that has waited for `Generate.queue_timeout` without being admitted."""
 
 
 class Fault(Record):
@@ -46,7 +57,11 @@ class Blocks(Record):
 
 
 class Identity(Record):
-    """All that must match for one worker's KV to be right for another."""
+    """All that must match for one worker's KV to be right for another.
+
+    Disk caches and rollouts depend on the fingerprint. So these six fields keep their names and order, and
+    a new field goes last, with a default that stands for what came before it.
+    """
 
     weights: str
     config: str
@@ -57,7 +72,7 @@ class Identity(Record):
 
     @property
     def fingerprint(self) -> str:
-        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:32]
+        return hashlib.sha256(self.model_dump_json(exclude_defaults=True).encode()).hexdigest()[:32]
 
     def differences(self, other: "Identity") -> list[str]:
         theirs = other.model_dump()
@@ -162,7 +177,9 @@ class Activity(Record):
     requests: int = 0
     """In flight."""
     waiting: int = 0
-    """For blocks."""
+    """How many of those hold no blocks yet."""
+    full: bool = False
+    """Whether a request waits because the pool or the batch has no room for it."""
     queued_prefill_tokens: int = 0
     preemptions: int = 0
     aborts: int = 0
@@ -198,6 +215,10 @@ class _Description(Record):
     model: LoadedModel | None = None
     progress: Progress | None = None
     backend: str | None = None
+    backend_note: str | None = None
+    """The native kernels' instruction set, or why a CPU serves without them."""
+    capabilities: list[str] = []
+    """These are plain strings, since a later release may list some that this one does not know."""
     ranks: int = 1
     engine_pids: list[int] = []
     """By rank."""

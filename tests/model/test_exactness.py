@@ -7,28 +7,9 @@ import torch
 from disagg_worker.model.config import read_config
 from disagg_worker.model.graphs import batch_buckets
 from tests.support.engine import Stepper, load
-from tests.support.models import Reference, prompt_of, write_tiny_model
+from tests.support.models import FAMILIES, Reference, prompt_of, write_tiny_model
 
 EDGES = [1, 2, 15, 16, 17, 31, 32, 33, 63, 64, 65, 100]  # of blocks of 16 and chunks of 32
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 500.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-FAMILIES = {
-    "llama": ("llama", {}),
-    "llama, tied, with biases": (
-        "llama",
-        {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
-    ),
-    "llama 3": ("llama", {"rope_parameters": LLAMA3_ROPE}),
-    "mistral": ("mistral", {"sliding_window": None, "head_dim": 24}),
-    "qwen2": ("qwen2", {"num_key_value_heads": 1}),
-    "qwen3": ("qwen3", {"head_dim": 32}),
-}
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -10,7 +10,7 @@ import torch
 
 from disagg_core.errors import WorkerError
 from disagg_core.settings import WorkerSettings
-from disagg_core.worker_status import TOKENIZER_FILES, Fault, Identity, LoadedModel, Progress
+from disagg_core.worker_status import FINGERPRINTED_TOKENIZER_FILES, Fault, Identity, LoadedModel, Progress
 from disagg_worker.engine.channel import Channel
 from disagg_worker.engine.grammars import Grammars
 from disagg_worker.engine.loop import Engine
@@ -92,7 +92,7 @@ def start(settings: WorkerSettings, seat: Seat, channel: Channel) -> Engine | Fo
 def _describe(
     settings: WorkerSettings, folder: Path, config: ModelConfig, model: Transformer, weights: str
 ) -> LoadedModel:
-    tokenizer = [folder / name for name in TOKENIZER_FILES if (folder / name).exists()]
+    tokenizer = [folder / name for name in FINGERPRINTED_TOKENIZER_FILES if (folder / name).exists()]
     identity = Identity(
         weights=weights,
         config=model.shape.digest(),

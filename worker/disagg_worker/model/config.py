@@ -20,6 +20,10 @@ ARCHITECTURES = {
     "qwen3": "Qwen3ForCausalLM",
 }
 MAX_HEAD_SIZE = 256
+_ALWAYS_DIGESTED = (
+    "vocab_size", "hidden_size", "intermediate_size", "layers", "heads", "kv_heads", "head_size", "norm_eps",
+    "rope_theta", "rope_scaling", "qkv_bias", "out_bias", "mlp_bias", "head_norm", "tied_embeddings",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,23 @@ class Architecture:
     tied_embeddings: bool = False
 
     def digest(self) -> str:
-        return hashlib.sha256(repr(self).encode()).hexdigest()[:16]
+        """This enters the fingerprint, so a field that 0.1.0 lacked counts only where it is set."""
+        parts = [
+            f"{field.name}={_spelled(getattr(self, field.name))}"
+            for field in dataclasses.fields(self)
+            if field.name in _ALWAYS_DIGESTED or getattr(self, field.name) != field.default
+        ]
+        return hashlib.sha256(f"Architecture({', '.join(parts)})".encode()).hexdigest()[:16]
+
+
+def _spelled(value: object) -> str:
+    if isinstance(value, Llama3Scaling):
+        return (
+            f"Llama3Scaling(factor={value.factor}, low_freq_factor={value.low_freq_factor}, "
+            f"high_freq_factor={value.high_freq_factor}, "
+            f"original_max_position_embeddings={value.original_max_position_embeddings})"
+        )
+    return repr(value)
 
 
 @dataclass(frozen=True)
