@@ -63,9 +63,10 @@ class Choice:
             return self._say_prompt()
         while True:
             self._scores = [wire.Token(self.prompt[0])]  # nothing predicts the first token
-            async with self._dispatcher.place(self._need(), retries.last) as pair:
+            async with self._dispatcher.place(self._need(), retries.last) as (pair, queue_timeout):
                 self._waited, self._fingerprint = time.monotonic() - began, pair.gen.status.fingerprint
-                attempt = Attempt(pool.session, pair, self._request(pair, response_id, label), self._take)
+                request = self._request(pair, response_id, label, queue_timeout)
+                attempt = Attempt(pool.session, pair, request, self._take)
                 outcome = await attempt.run()
                 self._dispatcher.placement.note(pair.gen, self._need())  # a next turn starts with this answer
             if not isinstance(outcome, wire.Failure):
@@ -94,9 +95,12 @@ class Choice:
             total_tokens=len(self.prompt) + limit if limit else known + 1,
             local=self._owes_scores,
             failed=self._retries.failed,
+            hashes=self._job.hashes[self.index // self._job.body.n],
         )
 
-    def _request(self, pair: Pair, response_id: str, label: str | None) -> wire.Generate:
+    def _request(
+        self, pair: Pair, response_id: str, label: str | None, queue_timeout: float
+    ) -> wire.Generate:
         job = self._job
         tokens = self.prompt + self.output
         limit = self._job.body.token_limit
@@ -116,6 +120,7 @@ class Choice:
             grammar=job.grammar,
             score_prompt=self._owes_scores,
             local_tokens=self._dispatcher.settings.local_prefill_max_tokens,
+            queue_timeout=queue_timeout,
             source=pair.ctx.peer() if pair.ctx else None,
         )
 

@@ -12,6 +12,7 @@ from disagg_router.grammar.constraint import Constraint, answer_constraint
 from disagg_router.text.reply import Style
 from disagg_router.text.vocabulary import Echo, Vocabulary
 from disagg_router.workers.placement import Room
+from disagg_router.workers.prefixes import BlockHashes
 
 
 @dataclass
@@ -21,6 +22,8 @@ class Job:
     model: LoadedModel
     """As of the request's arrival. A worker must share its tokenizer."""
     prompts: list[list[int]]
+    hashes: list[BlockHashes]
+    """One for each prompt."""
     echoes: list[Echo]
     seed: int
     stop_tokens: list[int]
@@ -81,6 +84,7 @@ def prepare(body: Body, vocabulary: Vocabulary, room: Room) -> Job:
         vocabulary=vocabulary,
         model=model,
         prompts=prompts,
+        hashes=[BlockHashes(prompt) for prompt in prompts],
         echoes=[vocabulary.echo(prompt, special=special) for prompt in given] if body.echoes else [],
         seed=secrets.randbits(63) if body.seed is None else body.seed,
         stop_tokens=[*ends.union(body.stop_token_ids)],

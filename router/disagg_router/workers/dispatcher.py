@@ -13,6 +13,7 @@ from disagg_router.workers.placement import Need, Pair, Placement, Room
 from disagg_router.workers.pool import Pool
 
 _LOOK_SECONDS = 1
+_LEAST_WAIT_SECONDS = 1  # on GEN, for the blocks of requests that have just ended to come back
 
 
 class ModelReplaced(RequestError):
@@ -67,8 +68,11 @@ class Dispatcher:
             self._admitted -= choices
 
     @asynccontextmanager
-    async def place(self, need: Need, after: Failure | None) -> AsyncIterator[Pair]:
-        """A place on a GEN. A request that comes back `after` a failure has had its wait, and goes first."""
+    async def place(self, need: Need, after: Failure | None) -> AsyncIterator[tuple[Pair, float]]:
+        """Yields a place on a GEN, and how many seconds the request may still wait for room there.
+
+        A request that comes back `after` a failure has had its wait, and goes first.
+        """
         ticket: asyncio.Future[Pair | Failure] = asyncio.Future()
         self._queue[ticket] = need
         self._queue.move_to_end(ticket, last=after is None)
@@ -85,7 +89,7 @@ class Dispatcher:
                 await asyncio.wait([ticket], timeout=min(_LOOK_SECONDS, max(left, HEARTBEAT_SECONDS)))
             if isinstance(answer := ticket.result(), Failure):
                 raise RequestError(answer.code, answer.message)
-            yield answer
+            yield answer, max(_LEAST_WAIT_SECONDS, since + self.settings.queue_timeout - time.monotonic())
         finally:
             self._queue.pop(ticket, None)
             if ticket.done() and isinstance(pair := ticket.result(), Pair):
@@ -112,6 +116,7 @@ class Dispatcher:
                 break
             if pair := self.placement.choose(need, workers, now):
                 pair.gen.legs += 1
+                pair.gen.promised_blocks += pair.gen.blocks_for(len(need.tokens))
                 for worker in filter(None, pair):
                     worker.last_chosen = time.monotonic()
                     self.placement.note(worker, need)

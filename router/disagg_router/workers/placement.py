@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from disagg_core.spec import Policy
-from disagg_core.worker_status import LoadedModel
-from disagg_router.workers.prefixes import block_marks
+from disagg_core.worker_status import Capability, LoadedModel
+from disagg_router.workers.prefixes import BlockHashes
 from disagg_router.workers.remote import Remote
 
 _LATE_SECONDS = 1  # a worker this silent may be frozen, so it is the last choice
@@ -46,13 +46,12 @@ class Need:
     """Whether GEN must prefill, because the prompt's logits are wanted."""
     failed: set[Remote] = field(default_factory=set)
     """The workers that have failed this request, which are its last choice."""
-    _marks: dict[int, list[int]] = field(default_factory=dict)
+    capabilities: frozenset[str] = frozenset()
+    """What a GEN must list to serve this request."""
+    hashes: BlockHashes
 
-    def marks(self, worker: Remote) -> list[int]:
-        size = worker.model.identity.block_size
-        if size not in self._marks:
-            self._marks[size] = block_marks(self.tokens, size)
-        return self._marks[size]
+    def block_hashes(self, worker: Remote) -> list[int]:
+        return self.hashes.of(self.tokens, worker.model.identity.block_size)
 
 
 class Pair(NamedTuple):
@@ -94,10 +93,11 @@ class Placement:
             if gen.model.identity.tokenizer == need.tokenizer
             and need.fingerprint in (None, gen.status.fingerprint)
             and need.total_tokens <= gen.max_length
+            and need.capabilities.issubset(gen.status.capabilities)
         ]
 
     def choose(self, need: Need, workers: Sequence[Remote], now: float) -> Pair | None:
-        free = [gen for gen in self.candidates(need, workers) if gen.legs < gen.places]
+        free = [gen for gen in self.candidates(need, workers) if _can_take(gen, need)]
         if not free:
             return None
         if closed := [gen for gen in free if gen.gate_closed]:
@@ -113,9 +113,9 @@ class Placement:
         return Pair(gen, self._pick(contexts, need, now) if contexts else None)
 
     def note(self, worker: Remote, need: Need) -> None:
-        """That it has, or soon will have, these tokens cached."""
+        """Records that a worker has these tokens cached, or soon will."""
         if self.policy == "PrefixAware":
-            worker.prefixes.add(need.marks(worker), worker.status.blocks.total)
+            worker.prefixes.add(need.block_hashes(worker), worker.status.blocks.total)
 
     def _pick(self, workers: list[Remote], need: Need, now: float) -> Remote:
         factor, margin = _OVERLOAD
@@ -124,14 +124,30 @@ class Placement:
         def held(worker: Remote) -> int:
             if self.policy != "PrefixAware" or worker.load >= busiest:
                 return 0
-            blocks = worker.prefixes.held(marks := need.marks(worker))
-            return blocks if blocks >= _LEAST_SHARE * len(marks) else 0
+            hashes = need.block_hashes(worker)
+            blocks = worker.prefixes.held(hashes)
+            return blocks if blocks >= _LEAST_SHARE * len(hashes) else 0
 
-        def order(worker: Remote) -> tuple[bool, bool, int, int, float]:
+        def order(worker: Remote) -> tuple[bool, bool, bool, int, int, float]:
+            cramped = worker.status.role == "gen" and not worker.has_blocks_for(len(need.tokens))
             load = 0 if self.policy == "RoundRobin" else worker.load
-            return worker in need.failed, _late(worker, now), -held(worker), load, worker.last_chosen
+            return worker in need.failed, _late(worker, now), cramped, -held(worker), load, worker.last_chosen
 
         return min(workers, key=order)
+
+
+def _can_take(gen: Remote, need: Need) -> bool:
+    """A request waits at the router, free to go anywhere, rather than behind others on a full GEN.
+
+    The router's count of free blocks knows nothing of shared prefixes. So a GEN that seems short of them
+    still gets the request, provided that it would put a deadline on the wait.
+    """
+    if gen.legs >= gen.places:
+        return False
+    if gen.gate_closed:
+        return True
+    keeps_deadline = Capability.QUEUE_TIMEOUT in gen.status.capabilities
+    return not gen.status.full and (keeps_deadline or gen.has_blocks_for(len(need.tokens)))
 
 
 def _contexts(gen: Remote, workers: Sequence[Remote]) -> list[Remote]:

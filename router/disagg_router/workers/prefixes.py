@@ -6,26 +6,42 @@ from collections.abc import Sequence
 _MOST_BLOCKS = 2**15  # for each worker, about 4 MB
 
 
-def block_marks(tokens: Sequence[int], block_size: int) -> list[int]:
-    """One for each full block, of all the tokens up to its end."""
-    marks, mark = [], 0
-    for end in range(block_size, len(tokens) + 1, block_size):
-        marks.append(mark := hash((mark, *tokens[end - block_size : end])))
-    return marks
+class BlockHashes:
+    """Hashes a prompt once for all of its choices and attempts. A block's hash covers all before it too."""
+
+    def __init__(self, prompt: Sequence[int]) -> None:
+        self._prompt = prompt
+        self._by_block_size: dict[int, list[int]] = {}
+
+    def of(self, tokens: Sequence[int], block_size: int) -> list[int]:
+        """Returns one for each full block of `tokens`, which begin with the prompt."""
+        if block_size not in self._by_block_size:
+            self._by_block_size[block_size] = _extended([], self._prompt, block_size)
+        return _extended(self._by_block_size[block_size], tokens, block_size)
+
+
+def _extended(known: list[int], tokens: Sequence[int], block_size: int) -> list[int]:
+    hashes = known.copy()
+    for end in range((len(known) + 1) * block_size, len(tokens) + 1, block_size):
+        parent = hashes[-1] if hashes else 0
+        hashes.append(hash((parent, *tokens[end - block_size : end])))
+    return hashes
 
 
 class Prefixes:
     """Forgets as a worker's pool does: the least recently used first, and a prompt from its end."""
 
     def __init__(self) -> None:
-        self._marks: OrderedDict[int, None] = OrderedDict()
+        self._hashes: OrderedDict[int, None] = OrderedDict()
 
-    def held(self, marks: Sequence[int]) -> int:
-        return next((index for index, mark in enumerate(marks) if mark not in self._marks), len(marks))
+    def held(self, hashes: Sequence[int]) -> int:
+        return next(
+            (index for index, block_hash in enumerate(hashes) if block_hash not in self._hashes), len(hashes)
+        )
 
-    def add(self, marks: Sequence[int], pool_blocks: int) -> None:
-        for mark in reversed(marks):
-            self._marks[mark] = None
-            self._marks.move_to_end(mark)
-        for _ in range(len(self._marks) - min(pool_blocks, _MOST_BLOCKS)):
-            self._marks.popitem(last=False)
+    def add(self, hashes: Sequence[int], pool_blocks: int) -> None:
+        for block_hash in reversed(hashes):
+            self._hashes[block_hash] = None
+            self._hashes.move_to_end(block_hash)
+        for _ in range(len(self._hashes) - min(pool_blocks, _MOST_BLOCKS)):
+            self._hashes.popitem(last=False)

@@ -21,6 +21,8 @@ class Remote:
     """From this router."""
     other_legs: int = 0
     """From other routers, at the last heartbeat."""
+    promised_blocks: int = 0
+    """What the requests that were sent here since the last heartbeat will take of its pool."""
     last_chosen: float = 0.0
     prefixes: Prefixes = field(default_factory=Prefixes)
     gate_failures: int = 0
@@ -68,6 +70,13 @@ class Remote:
         """How many legs this router may have open on a GEN."""
         gate = self.status.fill_gate
         return gate.target if gate and not gate.result else self.status.max_batch_size
+
+    def blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.model.identity.block_size)
+
+    def has_blocks_for(self, tokens: int) -> bool:
+        blocks = self.status.blocks
+        return self.blocks_for(tokens) <= blocks.free + blocks.cached - self.promised_blocks
 
     def fail_legs(self, failure: Failure) -> None:
         for fail in list(self.open_legs):
