@@ -17,6 +17,16 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`make test-long` runs the tests that are marked long, and those that scale, at their full counts."""
+    if not os.environ.get("DISAGG_FULL_TESTS"):
+        items[:] = [item for item in items if not item.get_closest_marker("long")]
+    for item in items:
+        if "repeats" in item.fixturenames:
+            item.add_marker("long")
+
+
 @pytest.fixture(scope="session", autouse=bool(find_spec("openai")))  # a GPU machine may lack it
 def _every_answer_is_parsed_strictly():
     from tests.support import client, strict

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from disagg_core.wire import Sampling
+from disagg_worker.kernels.reference.backend import ReferenceBackend
 from disagg_worker.kernels.triton.backend import TritonBackend
 from disagg_worker.model.graphs import CudaGraphs
 from tests.support.client import at_once, greedy
@@ -46,9 +47,9 @@ def test_biases_penalties_and_drafts_give_the_same_tokens_as_on_the_cpu(tiny):
     few = dict.fromkeys((7, 8, 9), 30.0)
     sampling = Sampling(logit_bias=few, frequency_penalty=0.1, repetition_penalty=1.1)
     on_gpu = Stepper(load(tiny, BACKEND, device="cuda"), capture=CudaGraphs(), drafts=5)
-    expected = Stepper(load(tiny)).generate(PROMPTS, 40, sampling=sampling)
+    expected = Stepper(load(tiny, ReferenceBackend())).generate(PROMPTS, 40, sampling=sampling)
     assert on_gpu.generate(PROMPTS, 40, sampling=sampling) == expected
-    assert on_gpu.scheduler.accepted_draft_tokens > 0
+    assert on_gpu.scheduler.counters.accepted_draft_tokens > 0
 
 
 def test_the_whole_model_in_bfloat16_stays_near_float32(tiny, reference):

@@ -12,9 +12,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from disagg_worker.kernels.interface import HeadNorm, new_cache
+from disagg_worker.kernels.interface import HeadNorm
 from disagg_worker.kernels.triton.backend import TritonBackend
-from tests.support.kernels import batch_of, scattered_rows
+from tests.support.kernels import batch_of, empty_cache, scattered
 
 # Between them, these use every entry of the attention kernels' tile tables.
 SHAPES = {
@@ -32,13 +32,14 @@ SHAPES = {
 def launches(dtype, heads, kv_heads, size, hidden, normed):
     found = []
     backend, x = TritonBackend(132, found.append), torch.empty(3, hidden, dtype=dtype)
-    backend.add_rms_norm(x, x, x[0], 1e-5)
+    backend.rms_norm(x, x[0], 1e-5)
+    backend.rms_norm(x, x[0], 1e-5, x)
     backend.silu_mul(x)
-    batch = batch_of(scattered_rows([(5, 1), (0, 2)], 16), 16, "cpu")
-    attend = backend.attention(
-        batch, new_cache(2, kv_heads, 2, 16, size, x), torch.empty(8, 2, size // 2), heads
-    )
-    attend(1, x.new_empty(3, heads + 2 * kv_heads, size), HeadNorm(x[0], x[1], 1e-6) if normed else None)
+    batch = batch_of(scattered([(5, 1), (0, 2)], 16), 16, "cpu")
+    cache = empty_cache(2, kv_heads, size, 16, dtype).by_layer()[1]
+    qkv, rope = x.new_empty(3, heads + 2 * kv_heads, size), torch.empty(8, 2, size // 2)
+    query = backend.rope_and_write(qkv, cache, batch, rope, HeadNorm(x[0], x[1], 1e-6) if normed else None)
+    backend.attention(query, cache, batch)
     return found
 
 

@@ -31,7 +31,7 @@ def compiled():
 @pytest.mark.parametrize("architecture", SHARED_MEMORY)
 def test_every_kernel_compiles_within_shared_memory_and_registers(compiled, architecture):
     kernels = compiled[architecture]
-    names = {"_add_rms_norm", "_silu_mul", "_rope_and_write", "_decode", "_merge", "_prefill"}
+    names = {"_rms_norm", "_silu_mul", "_rope_and_write", "_decode", "_merge", "_prefill"}
     assert {kernel["kernel"] for kernel in kernels} == names
     assert [kernel for kernel in kernels if kernel["shared"] > SHARED_MEMORY[architecture]] == []
     assert [kernel for kernel in kernels if kernel["stack"] > SPILLED_BYTES[architecture]] == []

@@ -2,7 +2,6 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
 from disagg_worker.model.config import read_config
 from disagg_worker.model.graphs import batch_buckets
@@ -13,10 +12,14 @@ EDGES = [1, 2, 15, 16, 17, 31, 32, 33, 63, 64, 65, 100]  # of blocks of 16 and c
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_each_family_is_exact_alone_batched_and_cached(name, tmp_path):
+def test_each_family_is_exact_alone_batched_and_cached(name, tmp_path, backend):
     family, changes = FAMILIES[name]
     folder = write_tiny_model(tmp_path, family, **changes)
-    reference, model, prompts = Reference(folder), load(folder), [prompt_of(length) for length in EDGES]
+    reference, model, prompts = (
+        Reference(folder),
+        load(folder, backend),
+        [prompt_of(length) for length in EDGES],
+    )
     alone = [Stepper(model).generate([prompt], 20)[0] for prompt in prompts]
     stepper = Stepper(model)
     batched, cached = stepper.generate(prompts, 20), stepper.generate(prompts, 20)
@@ -30,10 +33,11 @@ def test_each_family_reads_the_same_to_a_process_whose_transformers_has_no_torch
         from disagg_core import process
         process.import_transformers_without_torch()
         from disagg_router.text import vocabulary
+        assert "torch" not in sys.modules
         from disagg_worker.model.config import read_config
         for folder in sys.argv[1:]:
             print(read_config(pathlib.Path(folder)))
-        assert "torch" not in sys.modules
+        assert not sys.modules["transformers"].is_torch_available()
     """
     folders = [write_tiny_model(tmp_path / name, family, **more) for name, (family, more) in FAMILIES.items()]
     read = subprocess.check_output([sys.executable, "-c", script, *folders], text=True)
@@ -48,28 +52,27 @@ def test_the_judge_agrees_with_generate_and_refuses_one_wrong_token(reference):
 
 
 @pytest.mark.parametrize("block", range(4))
-def test_one_block_of_another_prompts_kv_would_be_noticed(tiny, reference, block):
-    stepper, prompt, other = Stepper(load(tiny)), prompt_of(65), prompt_of(65, seed=1)
+def test_one_block_of_another_prompts_kv_would_be_noticed(tiny, backend, reference, block):
+    stepper, prompt, other = Stepper(load(tiny, backend)), prompt_of(65), prompt_of(65, seed=1)
     reference.assert_exact(prompt, stepper.generate([prompt, other], 16)[0])
-    with torch.inference_mode():  # the other prompt's blocks follow this one's five
-        stepper.executor.blocks[block] = stepper.executor.blocks[5 + block]
+    stepper.blocks[block] = stepper.blocks[5 + block]  # the other prompt's blocks follow this one's five
     assert not reference.is_exact(prompt, stepper.generate([prompt], 16)[0])
 
 
 @pytest.mark.parametrize("block_size", [1, 7, 64])
-def test_any_block_size_is_exact(tiny, reference, block_size):
+def test_any_block_size_is_exact(tiny, backend, reference, block_size):
     prompts = [prompt_of(length) for length in (6, 7, 8, 70)]
-    outputs = Stepper(load(tiny), blocks=200, block_size=block_size).generate(prompts, 12)
+    outputs = Stepper(load(tiny, backend), blocks=200, block_size=block_size).generate(prompts, 12)
     reference.assert_all_exact(prompts, outputs, 12)
 
 
-def test_preempted_sequences_are_exact(tiny, reference):
-    stepper, prompts = Stepper(load(tiny), blocks=10), [prompt_of(20, seed) for seed in range(8)]
+def test_preempted_sequences_are_exact(tiny, backend, reference):
+    stepper, prompts = Stepper(load(tiny, backend), blocks=10), [prompt_of(20, seed) for seed in range(8)]
     reference.assert_all_exact(prompts, stepper.generate(prompts, 90), 90)
-    assert stepper.scheduler.preemptions > 0
+    assert stepper.scheduler.counters.preemptions > 0
 
 
-def test_padded_replays_over_fixed_buffers_are_exact(tiny, reference):
+def test_padded_replays_over_fixed_buffers_are_exact(tiny, backend, reference):
     """What a CUDA graph does: the step that was set up once runs again on whatever the buffers now hold."""
     replays = []
 
@@ -77,7 +80,9 @@ def test_padded_replays_over_fixed_buffers_are_exact(tiny, reference):
         return lambda: replays.append(step) or step()
 
     prompts = [prompt_of(length) for length in (1, 9, 16, 30, 47)]
-    reference.assert_all_exact(prompts, Stepper(load(tiny), capture=capture).generate(prompts, 20), 20)
+    reference.assert_all_exact(
+        prompts, Stepper(load(tiny, backend), capture=capture).generate(prompts, 20), 20
+    )
     assert len(set(replays)) > 1
 
 

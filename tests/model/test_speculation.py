@@ -23,15 +23,15 @@ PROMPTS = [prompt_of(length) for length in (1, 15, 16, 40)]
     ],
     ids=["greedy", "sampled", "penalised"],
 )
-def test_the_output_is_the_same_with_drafts_and_from_the_blocks_that_they_left(tiny, options, setup):
-    model, sampling = load(tiny), Sampling(logit_bias=FEW, **options)
+def test_the_output_is_the_same_with_drafts_and_from_the_blocks_that_they_left(tiny, backend, options, setup):
+    model, sampling = load(tiny, backend), Sampling(logit_bias=FEW, **options)
     expected = Stepper(model).generate(PROMPTS, 100, sampling=sampling)
     drafting = Stepper(model, drafts=5, **setup)
     assert drafting.generate(PROMPTS, 100, sampling=sampling) == expected
-    assert 0 < drafting.scheduler.accepted_draft_tokens < drafting.scheduler.draft_tokens
+    assert 0 < drafting.scheduler.counters.accepted_draft_tokens < drafting.scheduler.counters.draft_tokens
     longer = [prompt + output for prompt, output in zip(PROMPTS, expected, strict=True)]
     assert drafting.generate(longer, 8) == Stepper(model).generate(longer, 8)
-    assert drafting.scheduler.ledger.available == drafting.scheduler.limits.blocks
+    drafting.assert_nothing_held()
 
 
 def test_drafts_grow_while_they_are_right_and_stop_while_they_are_wrong():

@@ -1,6 +1,7 @@
 """What a connector's lookup that misses costs the engine."""
 
 import queue
+import threading
 import time
 
 import pytest
@@ -11,6 +12,8 @@ from disagg_worker.engine.channel import Channel
 from disagg_worker.engine.grammars import Grammars
 from disagg_worker.engine.loop import Engine
 from disagg_worker.engine.ranks import Leader, Rank
+from disagg_worker.model.executor import Executor
+from disagg_worker.scheduling.sequence import State
 from disagg_worker.transfer.guard import Guard
 from disagg_worker.transfer.interface import ConnectorCopy
 from tests.support.engine import Stepper, load
@@ -32,12 +35,8 @@ class Frontless(Channel):
         self._inbox.put(Generate(tokens=list(prompt), max_tokens=9, **leg))
 
 
-class Slow(Memory):
+class Watched(Memory):
     polls = 0
-
-    def lookup(self, keys):
-        time.sleep(0.05)  # so that only an engine that waits has the answer in time
-        return super().lookup(keys)
 
     def poll(self):
         self.polls += 1
@@ -49,23 +48,35 @@ def stepper(tiny):
     return Stepper(load(tiny))
 
 
-def test_a_request_whose_lookup_misses_joins_the_step_that_admits_it(stepper, tiny, reference):
-    channel, scheduler, executor = Frontless(), stepper.scheduler, stepper.executor
-    scheduler.tier.on, guard = True, Guard(Slow({}), executor.blocks, range(2), 60, channel.wake)
-    ranks, grammars = Leader(Rank(0, executor, None, guard), channel), Grammars(tiny, 0, [], channel.wake)
-    engine = Engine(channel, scheduler, ranks, grammars, "", "memory")
-    channel.order("running", prompt_of(4))
-    assert engine.turn(0)
-    engine._step_seconds = 600  # so that no machine is too slow for the lookup
-    channel.order("new", prompt := prompt_of(20))
-    assert engine.turn(0)
+def test_a_lookup_runs_beside_the_step_in_flight_and_its_request_joins_the_next_plan(
+    stepper, tiny, reference
+):
+    channel, scheduler, runner = Frontless(), stepper.scheduler, stepper.runner
+    may_run, forward = threading.Event(), runner.forward
+    runner.forward = lambda plan: may_run.wait() and forward(plan)
+    scheduler.copies.on = True
+    guard = Guard(Memory({}), runner.caches[0], 60, channel.wake)
+    ranks = Leader(Rank(0, Executor(runner, channel.wake), guard=guard), channel)
+    engine = Engine(channel, scheduler, ranks, Grammars(tiny, 0, [], channel.wake), "", "memory")
+
+    def turn_until(condition):
+        wait_until(lambda: engine.turn(0.01) or condition(), pause=0)
+
+    try:
+        channel.order("running", prompt_of(4))
+        turn_until(lambda: len(scheduler.steps) == 2)
+        channel.order("new", prompt := prompt_of(20))
+        turn_until(lambda: len(scheduler.in_states(State.RUNNING)) == 2)
+    finally:
+        may_run.set()
+    turn_until(lambda: scheduler.counters.steps == 3)
     reference.assert_exact(prompt, scheduler.sequences["new"].tokens[20:], 1)
 
 
 def test_a_connector_is_left_alone_once_its_lookup_has_missed(stepper):
-    connector = Slow({})
-    guard = Guard(connector, stepper.executor.blocks, range(2), 60, lambda: None)
+    connector = Watched({})
+    guard = Guard(connector, stepper.runner.caches[0], 60, lambda: None)
     guard.start(0, ConnectorCopy("request", False, ["key"], [0]))
     wait_until(lambda: connector.polls)
-    time.sleep(0.2)  # the span that is measured: a step, in which the engine collects nothing
+    time.sleep(0.2)  # the span that is measured: one in which the engine collects nothing
     assert (connector.polls, [ended.blocks for ended in guard.poll()]) == (1, [0])

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from disagg_core.errors import WorkerError
-from disagg_worker.kernels.torch_backend import TorchBackend
+from disagg_worker.kernels.reference.backend import ReferenceBackend
 from disagg_worker.model.config import read_config
 from disagg_worker.model.shard import Shard
 from disagg_worker.model.transformer import Transformer
@@ -75,7 +75,7 @@ def test_a_rank_holds_only_its_share_of_the_weights(tiny):
 
     def held(shard):
         weights = Counted([tiny / "model.safetensors"], torch.float32, torch.device("cpu"))
-        Transformer(read_config(tiny).architecture, weights, TorchBackend(), 16, shard=shard)
+        Transformer(read_config(tiny).architecture, weights, ReferenceBackend(), 16, shard=shard)
         return weights.size
 
     assert held(Shard(1, 2)) < 0.51 * held(Shard())

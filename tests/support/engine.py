@@ -1,11 +1,16 @@
-"""The real scheduler and executor, stepped by hand in this process."""
+"""The real scheduler, pipeline and runner, stepped by hand in this process."""
+
+import functools
 
 import torch
 
-from disagg_worker.engine.step import Steps
-from disagg_worker.kernels.torch_backend import TorchBackend
+from disagg_core.wire import Sampling, Token
+from disagg_worker.engine.pipeline import Pipeline
+from disagg_worker.kernels.native.backend import NativeBackend
+from disagg_worker.kernels.native.build import instruction_sets
 from disagg_worker.model.config import read_config
 from disagg_worker.model.executor import Executor
+from disagg_worker.model.runner import Runner
 from disagg_worker.model.transformer import Transformer
 from disagg_worker.model.weights import StoredWeights
 from disagg_worker.scheduling.limits import Limits
@@ -13,37 +18,80 @@ from disagg_worker.scheduling.scheduler import Scheduler
 from disagg_worker.scheduling.sequence import Generation
 
 
+@functools.cache
+def native(threads=1):
+    return NativeBackend(instruction_sets()[0], threads)
+
+
 def load(folder, backend=None, dtype=torch.float32, device="cpu", max_length=512):
     weights = StoredWeights(sorted(folder.glob("*.safetensors")), dtype, torch.device(device))
-    return Transformer(
-        read_config(folder, max_length).architecture, weights, backend or TorchBackend(), max_length
-    )
+    return Transformer(read_config(folder, max_length).architecture, weights, backend or native(), max_length)
 
 
 class Stepper:
-    def __init__(self, model, blocks=128, block_size=16, chunk=32, rows=16, capture=None, drafts=0):
-        self.executor = Executor(model, blocks, block_size, rows, chunk, capture)
-        with torch.inference_mode():  # what was never written must not reach a result
-            self.executor.blocks.fill_(torch.nan)
+    def __init__(self, model, blocks=128, block_size=16, chunk=32, rows=16, capture=None, drafts=0, **limits):
+        self.runner = Runner(model, blocks, block_size, rows, chunk, capture)
+        self.blocks = self.runner.caches[0].data
+        self.blocks.view(model.dtype).fill_(torch.nan)  # what was never written must not reach a result
         limits = Limits(
             blocks=blocks,
             block_size=block_size,
             max_length=model.max_length,
-            vocab_size=model.shape.vocab_size,
+            vocab_size=model.config.vocab_size,
             max_batch_size=rows,
             max_batch_tokens=chunk,
             draft_tokens=drafts,
+            **limits,
         )
-        self.steps = Steps(self.executor)
         self.scheduler = Scheduler("test", limits)
+        self.executor = Executor(self.runner)
+        self.pipeline = Pipeline(self.scheduler, self.executor, self.executor)
+        self.events = {}
+
+    def add(self, name, prompt, count, **fields):
+        self.events[name] = []
+        length = len(prompt)
+        sequence = Generation(
+            id=name, tokens=list(prompt), max_length=length + count, prompt_length=length, **fields
+        )
+        self.scheduler.add(sequence, 0)
+        return sequence
+
+    def launch(self):
+        self.scheduler.admit(0)
+        self.pipeline.fill()
+
+    def step(self):
+        """Launches all that can be, and lands the oldest. Says whether there was one."""
+        self.launch()
+        if stepped := self.executor.in_flight > 0:
+            self.pipeline.land()
+        for name, event in self.scheduler.take_output().events:
+            self.events[name].append(event)
+        return stepped
+
+    def run(self):
+        while self.step():
+            pass
+
+    def tokens(self, name):
+        return [event for event in self.events[name] if isinstance(event, Token)]
+
+    def output(self, name):
+        return [token.id for token in self.tokens(name)]
 
     def generate(self, prompts, count, **fields):
-        sequences = [
-            Generation(id=str(i), tokens=list(p), max_length=len(p) + count, prompt_length=len(p), **fields)
-            for i, p in enumerate(prompts)
-        ]
-        for sequence in sequences:
-            self.scheduler.add(sequence, 0)
-        while plan := self.scheduler.plan(0):
-            self.scheduler.finish(plan, self.steps.run(plan), 0)
-        return [sequence.tokens[len(prompt) :] for sequence, prompt in zip(sequences, prompts, strict=True)]
+        for index, prompt in enumerate(prompts):
+            self.add(str(index), prompt, count, **fields)
+        self.run()
+        return [self.output(str(index)) for index in range(len(prompts))]
+
+    def answers(self, prompts, count, **options):
+        """Returns whole tokens, with their logprobs and alternatives."""
+        self.generate(prompts, count, sampling=Sampling(logprobs=5, **options))
+        return [self.tokens(str(index)) for index in range(len(prompts))]
+
+    def assert_nothing_held(self):
+        scheduler = self.scheduler
+        assert scheduler.pool.available == scheduler.limits.blocks
+        assert sorted(scheduler.free_slots) == list(range(scheduler.limits.slots))

@@ -1,19 +1,23 @@
-"""Each Triton kernel beside the torch back end. The interpreter and a GPU run the same checks."""
+"""A back end's kernels beside the reference's. Native code, Triton's interpreter and a GPU run the same."""
 
 import random
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from disagg_worker.kernels.interface import HeadNorm, new_cache
-from disagg_worker.kernels.torch_backend import TorchBackend
-from disagg_worker.model.inputs import Inputs
-from disagg_worker.scheduling.step import Row
+from disagg_worker.kernels.interface import HeadNorm
+from disagg_worker.kernels.kv_cache import KVCache, KVGroup
+from disagg_worker.kernels.reference.backend import ReferenceBackend
+from disagg_worker.model.inputs import Inputs, Layout
+from disagg_worker.model.slots import Slots
+from disagg_worker.plan import Plan, SamplerSettings
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 6e-3, torch.bfloat16: 5e-2}
-_LAYERS = 2
+REFERENCE = ReferenceBackend()
 
 
-def _close(ours, theirs, dtype):
+def assert_close(ours, theirs, dtype):
     torch.testing.assert_close(
         ours.float().cpu(), theirs, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype], equal_nan=True
     )
@@ -23,53 +27,129 @@ def _exact_copy(tensor):
     return tensor.to("cpu", torch.float32, copy=True)
 
 
+def _activations(backend, device, dtype, *shape):
+    """Numbers that the model's dtype can hold, in the dtype that the back end computes with."""
+    return backend.pack_vector(torch.randn(shape).to(device, dtype))
+
+
+def check_product(backend, device, dtype, rows, inputs, outputs, *, stored=None):
+    """The product, with and without a bias, and the same weight as an embedding."""
+    torch.manual_seed(rows)
+    matrix = (torch.randn(outputs, inputs) / inputs**0.5).to(stored or dtype).to(device, dtype)
+    x = _activations(backend, device, dtype, rows, inputs)
+    for bias in (None, torch.randn(outputs).to(device, dtype)):
+        theirs = REFERENCE.pack_matrix(_exact_copy(matrix), None if bias is None else _exact_copy(bias))
+        ours = backend.linear(x, backend.pack_matrix(matrix, bias))
+        # Only the result is rounded, so it is as close as its own dtype allows.
+        assert_close(ours, REFERENCE.linear(_exact_copy(x), theirs), ours.dtype)
+    tokens, own = torch.arange(outputs + 6, dtype=torch.int32), range(3, 3 + outputs)
+    embedded = backend.embed(tokens.to(device), backend.pack_matrix(matrix), own)
+    assert torch.equal(_exact_copy(embedded), REFERENCE.embed(tokens, theirs, own))
+
+
 def check_pointwise(backend, device, dtype, width):
     torch.manual_seed(width)
-    x, residual, gate_up = (torch.randn(3, n).to(device, dtype) for n in (width, width, 2 * width))
-    weight = (1 + 0.2 * torch.randn(width)).to(device, dtype)
-    their_residual = _exact_copy(residual)
-    theirs = TorchBackend().add_rms_norm(_exact_copy(x), their_residual, _exact_copy(weight), 1e-5)
-    _close(backend.add_rms_norm(x, residual, weight, 1e-5), theirs, dtype)
-    _close(residual, their_residual, dtype)
-    _close(backend.silu_mul(gate_up), TorchBackend().silu_mul(_exact_copy(gate_up)), dtype)
+    x, update, gate_up = (_activations(backend, device, dtype, 3, n) for n in (width, width, 2 * width))
+    weight = backend.pack_vector((1 + 0.2 * torch.randn(width)).to(device, dtype))
+    their_x, their_weight = _exact_copy(x), _exact_copy(weight)
+    assert_close(backend.rms_norm(x, weight, 1e-5), REFERENCE.rms_norm(their_x, their_weight, 1e-5), dtype)
+    theirs = REFERENCE.rms_norm(their_x, their_weight, 1e-5, _exact_copy(update))
+    assert_close(backend.rms_norm(x, weight, 1e-5, update), theirs, dtype)
+    assert_close(x, their_x, dtype)
+    gate_up[0, 0], gate_up[1, 0] = 88.5, -88.5  # at the edges of what an exponential can hold
+    assert_close(backend.silu_mul(gate_up), REFERENCE.silu_mul(_exact_copy(gate_up)), dtype)
 
 
-def scattered_rows(spans, block_size):
-    """A row for each (tokens in the cache, new tokens), on blocks in no order."""
+class Span(NamedTuple):
+    old: int
+    new: int
+    blocks: list[int]
+
+
+def scattered(spans, block_size):
+    """Gives each (tokens in the cache, new tokens) its blocks, in no order."""
     counts = [-(-(old + new) // block_size) for old, new in spans]
     free = random.Random(0).sample(range(sum(counts)), sum(counts))
-    return [
-        Row("", [0] * new, old, [free.pop() for _ in range(n)])
-        for (old, new), n in zip(spans, counts, strict=True)
+    return [Span(*span, [free.pop() for _ in range(n)]) for span, n in zip(spans, counts, strict=True)]
+
+
+def plan_of(spans, samples=0):
+    """The slots are in the reverse order of the rows."""
+    slots = list(reversed(range(len(spans))))
+    blocks = [
+        (slot, *entry) for slot, span in zip(slots, spans, strict=True) for entry in enumerate(span.blocks)
     ]
+    return Plan(
+        slots=np.array(slots, np.int32),
+        starts=np.array([span.old for span in spans], np.int32),
+        counts=np.array([span.new for span in spans], np.int32),
+        samples=np.full(len(spans), samples, np.int32),
+        tokens=np.zeros(sum(span.new for span in spans), np.int32),
+        joined=[(slot, SamplerSettings()) for slot in slots],
+        new_blocks=np.array(blocks, np.int32),
+        scored=np.zeros((0, 2), np.int32),
+    )
 
 
-def batch_of(rows, block_size, device):
-    tokens, widest = sum(len(row.tokens) for row in rows), max(len(row.blocks) for row in rows)
-    return Inputs(len(rows), tokens, widest, block_size, torch.device(device)).build(rows)
+def batch_of(spans, block_size, device):
+    plan = plan_of(spans)
+    slots = Slots(len(spans), max(len(span.blocks) for span in spans), torch.device(device))
+    slots.update(plan)
+    return Inputs(slots, len(spans), len(plan.tokens), block_size).build(Layout.of(plan))
+
+
+def empty_cache(blocks, kv_heads, size, block_size, dtype, device="cpu", layers=2):
+    group = KVGroup(layers=tuple(range(layers)), heads=range(kv_heads), head_size=size, dtype=dtype)
+    return KVCache.allocate(group, blocks, block_size, torch.device(device))
 
 
 def check_attention(backend, device, dtype, spans, heads, kv_heads, size, block_size=16, normed=False):
     """RoPE, the KV write and attention, over a cache whose unwritten places hold NaN."""
     torch.manual_seed(0)
-    rows = scattered_rows(spans, block_size)
-    blocks = sum(len(row.blocks) for row in rows)
-    cache = new_cache(blocks, kv_heads, _LAYERS, block_size, size, torch.empty(0)).normal_()
-    for row in rows:
-        for index, block in enumerate(row.blocks):
-            cache[block, :, :, :, max(0, row.start - index * block_size) :] = torch.nan
-    angles = torch.rand(max(map(sum, spans)), size // 2) * 7
+    spans = scattered(spans, block_size)
+    shape = (sum(len(span.blocks) for span in spans), kv_heads, size, block_size)
+    cache, their_cache = empty_cache(*shape, dtype, device), empty_cache(*shape, torch.float32)
+    cache.data.view(dtype).normal_()
+    for span in spans:
+        for index, block in enumerate(span.blocks):
+            cache.by_layer()[1][block, :, :, max(0, span.old - index * block_size) :] = torch.nan
+    their_cache.data.view(torch.float32).copy_(cache.data.view(dtype))
+    angles = torch.rand(max(span.old + span.new for span in spans), size // 2) * 7
     rope = torch.stack([angles.cos(), angles.sin()], 1)
-    qkv = torch.randn(sum(new for _, new in spans), heads + 2 * kv_heads, size).to(device, dtype)
-    scales = (1 + 0.2 * torch.randn(2, size)).to(device, dtype)
-    cache = cache.to(device, dtype)
+    qkv = _activations(backend, device, dtype, sum(span.new for span in spans), heads + 2 * kv_heads, size)
+    scales = [backend.pack_vector((1 + 0.2 * torch.randn(size)).to(device, dtype)) for _ in "qk"]
 
-    their_cache, their_norm = _exact_copy(cache), HeadNorm(*_exact_copy(scales), 1e-6) if normed else None
-    theirs = TorchBackend().attention(batch_of(rows, block_size, "cpu"), their_cache, rope, heads)
-    expected = theirs(1, _exact_copy(qkv), their_norm)
-    batch = batch_of(rows, block_size, device)
-    ours = backend.attention(batch, cache, rope.to(device), heads)
-    result = ours(1, qkv, HeadNorm(*(scale.clone() for scale in scales), 1e-6) if normed else None)
+    def attend(backend, qkv, cache, scales):
+        batch, layer = batch_of(spans, block_size, qkv.device), cache.by_layer()[1]
+        norm = HeadNorm(*scales, 1e-6) if normed else None
+        return backend.attention(
+            backend.rope_and_write(qkv, layer, batch, rope.to(qkv.device), norm), layer, batch
+        )
+
+    expected = attend(REFERENCE, _exact_copy(qkv), their_cache, map(_exact_copy, scales))
+    result = attend(backend, qkv, cache, scales)
     assert result.isfinite().all()
-    _close(result, expected, dtype)
-    _close(cache, their_cache, dtype)
+    assert_close(result, expected, dtype)
+    assert_close(cache.data.view(dtype), their_cache.data.view(torch.float32), dtype)
+
+
+def check_sampling(backend, vocabulary):
+    """Every mix of filters draws the reference's token, from scores with ties, masks and broken rows."""
+    chance, rows = random.Random(vocabulary), 96
+    torch.manual_seed(vocabulary)
+    scores = torch.randn(rows, vocabulary) * 3
+    scores[::3] = scores[::3].round()
+    scores[1::4, 1:][torch.rand(rows // 4, vocabulary - 1) < 0.7] = -torch.inf
+    scores[5, -1], scores[6], scores[7, 0] = torch.nan, -torch.inf, torch.inf
+    choices = [(0, 0.3, 1, 1, 2.5), (0, 0, 0.05, 1), (1, 1, 0.9, 0.31, 0), (0, 0, 1, 7, 2**31 - 1)]
+    settings = np.array([[chance.choice(each) for each in choices] for _ in range(rows)], np.float32)
+    keys = np.array([[chance.getrandbits(32) for _ in "ab"] for _ in range(rows)], np.uint32).view(np.int32)
+    tokens = backend.sample(scores, settings, keys)
+    assert tokens.tolist() == REFERENCE.sample(scores, settings, keys).tolist()
+    assert tokens[5:8].tolist() == [-1] * 3
+    for alternatives in (0, min(20, vocabulary)):
+        ids, values = backend.logprobs(scores, tokens, alternatives)
+        assert_close(values, REFERENCE.logprobs(scores, tokens, alternatives)[1], torch.float32)
+        expected = scores[8:].log_softmax(-1).clamp(min=-9999).gather(1, ids[8:])
+        assert_close(values[8:], expected, torch.float32)
+        assert all(len(set(line[1:])) == alternatives for line in ids.tolist())

@@ -1,125 +1,150 @@
-"""The real schedulers of a CTX and a GEN under any order of events, over a model of their memory.
+"""The real schedulers of a CTX and a two-rank GEN under any order of events, over a model of their memory.
 
-A place in a block holds the tokens up to it, as real KV depends on them. A read copies when it lands,
-however late that is. So a step that finds anything else in its blocks has been given wrong KV.
+Steps stay in flight while requests come and go, and steps, reads and loads all touch memory as late as they
+may. So a block that comes back too early shows as wrong KV.
 """
 
+import dataclasses
 import itertools
-import zlib
 from collections import Counter
+from concurrent.futures import Future
 
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from disagg_core.wire import Failure, Offer, Peer, Release, Subscribe, Token
-from disagg_worker.scheduling.limits import Limits
-from disagg_worker.scheduling.scheduler import Scheduler
-from disagg_worker.scheduling.sequence import Generation, Prefill
-from disagg_worker.scheduling.step import StepResult
+from disagg_core.wire import Failure, Offer, Release, Subscribe, Token
+from disagg_worker.scheduling.output import Unsubscribe
+from disagg_worker.scheduling.sequence import ADMITTED, Generation, Prefill, State
+from tests.support.scheduling import Worker, history_of, limits_of, sampled_after
 
-BLOCK, BLOCKS, VOCABULARY = 2, 7, 2
-LIMITS = Limits(
+BLOCK, BLOCKS, VOCABULARY = 2, 8, 2
+CTX_LIMITS = limits_of(
     blocks=BLOCKS,
     block_size=BLOCK,
     max_length=BLOCK * BLOCKS,
     vocab_size=VOCABULARY,
-    max_batch_size=4,
+    max_batch_size=5,
     max_batch_tokens=4,
-    draft_tokens=3,
     connector=True,
     blocks_per_read=2,
+    least_shared_tokens=BLOCK,
 )
 PICK = st.integers(0, 7)
-
-
-def next_token(tokens):
-    return zlib.crc32(bytes(tokens)) // 7 % VOCABULARY
+TORN = ["torn"] * BLOCK
 
 
 def pick(items, index):
     return list(items)[index % len(items)]
 
 
-class Engine:
-    def __init__(self, name):
-        self.peer = Peer(name, name, name)
-        self.scheduler = Scheduler(name, LIMITS)
-        self.memory = [[None] * BLOCK for _ in range(BLOCKS)]
+class LateMatcher:
+    """Its masks are done only when the machine says."""
 
-    def step(self, now):
-        if plan := self.scheduler.plan(now):
-            sampled = []
-            for row in plan.rows:
-                tokens = self.scheduler.sequences[row.id].tokens[: row.start] + row.tokens
-                end = len(tokens)
-                for place in range(end):
-                    block, expected = self.memory[row.blocks[place // BLOCK]], tokens[: place + 1]
-                    if place >= row.start:
-                        block[place % BLOCK] = expected
-                    assert block[place % BLOCK] == expected, "wrong KV"
-                sampled += [Token(next_token(tokens[: place + 1])) for place in range(end - row.draws, end)]
-            self.scheduler.finish(plan, StepResult(sampled), now)
+    error = None
 
-    def end_a_copy(self, index, store, works):
-        """A connector touches the blocks at the last moment that it may."""
-        copy = pick(self.scheduler.tier.pending.values(), index)
-        filled = 0
-        for key, block in zip(copy.hashes, copy.blocks, strict=True):
-            if copy.saving:
-                store[key] = list(self.memory[block])
-            else:
-                found = works and key in store and copy.blocks[filled] == block
-                self.memory[block] = list(store[key]) if found else ["torn"] * BLOCK
-                filled += bool(found)
-        self.scheduler.copy_ended(copy.id, filled, 0)
+    def __init__(self, unfinished):
+        self._unfinished = unfinished
 
-    def events(self):
-        events, self.scheduler.events = self.scheduler.events, []
-        return events
+    def start_masks(self, drafts):
+        self._unfinished.append(Future())
+        return self._unfinished[-1]
+
+    def accept(self, token):
+        return False
 
 
 class Pair(RuleBasedStateMachine):
     """Plays the two fronts, the network and the clock."""
 
-    def __init__(self):
-        super().__init__()
+    @initialize(drafts=st.sampled_from([0, 0, 3]))
+    def start(self, drafts):
         self.ids, self.now = map(str, itertools.count()), 0.0
-        self.ctx, self.gen = Engine("ctx"), Engine("gen")
-        self.tokens, self.limits, self.ended = {}, {}, Counter()
-        self.leases, self.offers, self.releases, self.reads = set(), [], [], {}
-        self.store, self.subscribed = {}, set()
+        self.ctx = Worker(CTX_LIMITS, "ctx")
+        self.gen = Worker(dataclasses.replace(CTX_LIMITS, ranks=2, draft_tokens=drafts), "gen")
+        self.tokens, self.limits, self.stops, self.ended = {}, {}, {}, Counter()
+        self.leases, self.subscribed = set(), set()
+        self.offers, self.releases, self.confirmations, self.masks = [], [], [], []
+        self.reads, self.sources, self.store = {}, {}, {}
 
-    @rule(prompt=st.lists(st.integers(0, 1), min_size=1, max_size=9), output=st.integers(1, 5), local=PICK)
-    def arrive(self, prompt, output, local):
-        name, source = next(self.ids), self.ctx.peer if local else None
+    @rule(
+        prompt=st.lists(st.integers(0, 1), min_size=1, max_size=8),
+        output=st.integers(1, 8),
+        kind=st.sampled_from(["remote", "remote", "local", "stopping", "grammar"]),
+    )
+    def arrive(self, prompt, output, kind):
+        name = next(self.ids)
         self.tokens[name], self.limits[name] = list(prompt), len(prompt) + output
-        sequence = Generation(id=name, tokens=list(prompt), max_length=self.limits[name], source=source)
+        self.stops[name] = frozenset([1] if kind == "stopping" else [])
+        sequence = Generation(
+            id=name,
+            tokens=list(prompt),
+            max_length=self.limits[name],
+            stop_tokens=self.stops[name],
+            source=self.ctx.peer if kind == "remote" else None,
+            matcher=LateMatcher(self.masks) if kind == "grammar" else None,
+        )
         self.gen.scheduler.add(sequence, self.now)
-        self.step_gen()
+        self.launch_on_gen()
 
     @rule()
-    def step_gen(self):
-        self.gen.step(self.now)
-        for name, event in self.gen.events():
+    def launch_on_gen(self):
+        scheduler = self.gen.scheduler
+        before = {name: sequence.state for name, sequence in scheduler.sequences.items()}
+        self.gen.launch(self.now)
+        self.check_fairness(before)
+        self.hear_gen()
+
+    def check_fairness(self, before):
+        """Nobody is admitted past one who lacks room, and nobody is preempted while a younger one stays."""
+        lacks_room = preempted = False
+        for name, sequence in self.gen.scheduler.sequences.items():
+            was_admitted, is_admitted = before[name] in ADMITTED, sequence.state in ADMITTED
+            assert not (lacks_room and is_admitted and not was_admitted), "passed in the queue"
+            assert not (preempted and is_admitted), "an older one yielded to a younger"
+            lacks_room |= not (was_admitted or is_admitted or sequence.awaited_hash)
+            preempted |= was_admitted and not is_admitted
+
+    @rule(steps=st.integers(1, 4))
+    def step_gen(self, steps):
+        for _ in range(steps):
+            self.gen.land(self.now)
+            self.hear_gen()
+            self.launch_on_gen()
+
+    def hear_gen(self):
+        self.gen.collect()
+        for read in self.gen.reads:
+            self.reads |= {(read.id, rank): read for rank in range(2)}
+        events, self.gen.events, self.gen.reads = self.gen.events, [], []
+        for name, event in events:
             assert not self.ended[name], "a word after the last"
             if isinstance(event, Subscribe):
                 self.subscribe(name, event)
+            elif isinstance(event, Unsubscribe):
+                self.drop_lease(name)
             elif isinstance(event, Release):
                 self.releases.append(name)
             elif isinstance(event, Failure):
                 self.end(name)
             elif isinstance(event, Token):
-                assert event.id == next_token(self.tokens[name])
-                self.tokens[name].append(event.id)
-                assert bool(event.finish) == (len(self.tokens[name]) == self.limits[name])
-                if event.finish:
-                    self.end(name)
+                self.take(name, event)
+
+    def take(self, name, token):
+        tokens = self.tokens[name]
+        assert token.id == sampled_after(history_of(tokens), VOCABULARY)
+        tokens.append(token.id)
+        assert bool(token.finish) == (len(tokens) == self.limits[name] or token.id in self.stops[name])
+        if token.finish:
+            self.end(name)
 
     def subscribe(self, name, request):
+        assert name not in self.subscribed
         self.subscribed.add(name)
-        if self.gen.scheduler.sequences[name].source == self.ctx.peer:
+        sequence = self.gen.scheduler.sequences.get(name)
+        if sequence and sequence.source == self.ctx.peer:
             self.leases.add(name)
+            self.sources[self.ctx.peer.name] = self.ctx
             prefill = Prefill(id=name, tokens=self.tokens[name][:-1], first_block=request.first_block)
             self.ctx.scheduler.add(prefill, self.now)
 
@@ -132,53 +157,75 @@ class Pair(RuleBasedStateMachine):
         self.ctx.scheduler.remove(name)
 
     def abort(self, name):
-        self.gen.scheduler.events = [event for event in self.gen.scheduler.events if event[0] != name]
+        self.hear_gen()
         self.gen.scheduler.remove(name)
         if not self.ended[name]:
             self.end(name)
 
-    @rule(on_gen=st.booleans())
-    def plan_a_step_that_is_not_run(self, on_gen):
-        (self.gen if on_gen else self.ctx).scheduler.plan(self.now)
-
-    @rule()
-    def step_ctx(self):
-        self.ctx.step(self.now)
-        for name, event in self.ctx.events():
-            assert isinstance(event, Offer)
-            self.offers.append((self.ctx, name, event))
+    @rule(steps=st.integers(1, 3))
+    def step_ctx(self, steps):
+        for _ in range(steps):
+            self.ctx.land(self.now)
+            self.ctx.launch(self.now)
+        self.offers += self.ctx.events
+        self.ctx.events = []
 
     @precondition(lambda self: self.offers)
     @rule()
     def deliver_offers(self):
-        for ctx, name, offer in self.offers:
-            for read in self.gen.scheduler.offered(name, offer, self.now):
-                self.reads[read.id] = ctx, read
+        for name, offer in self.offers:
+            assert isinstance(offer, Offer)
+            self.gen.scheduler.offered(name, offer, [], self.now)
         self.offers = []
+        self.hear_gen()
 
     @precondition(lambda self: self.reads)
-    @rule(index=PICK, outcome=PICK)
-    def land_a_read(self, index, outcome):
-        ctx, read = self.reads.pop(pick(self.reads, index))
+    @rule(index=PICK, works=PICK)
+    def end_a_read_on_one_rank(self, index, works):
+        _, rank = key = pick(self.reads, index)
+        read = self.reads.pop(key)
+        [source] = self.sources[read.peer.name].ranks
         for remote, local in zip(read.remote, read.local, strict=True):
-            self.gen.memory[local] = list(ctx.memory[remote]) if outcome else ["torn"] * BLOCK
-        self.gen.scheduler.read_ended(read.id, None if outcome else "broken", self.now)
-        self.step_gen()
+            self.gen.ranks[rank].memory[local] = list(source.memory[remote] if works else TORN)
+        self.gen.scheduler.read_ended(read.id, None if works else "broken", self.now, rank)
+        self.launch_on_gen()
 
     @rule(index=PICK, works=PICK, on_gen=st.booleans())
-    def end_a_copy(self, index, works, on_gen):
-        if (engine := self.gen if on_gen else self.ctx).scheduler.tier.pending:
-            engine.end_a_copy(index, self.store, works)
-            self.step_gen()
+    def end_a_copy_on_one_rank(self, index, works, on_gen):
+        worker = self.gen if on_gen else self.ctx
+        if not worker.scheduler.copies.pending:
+            return
+        copy = pick(worker.scheduler.copies.pending.values(), index)
+        rank, filled = pick(sorted(copy.ranks), index), 0
+        memory = worker.ranks[rank].memory
+        for key, block in zip(copy.hashes, copy.blocks, strict=True):
+            if copy.saving:
+                self.store[key] = list(memory[block])
+            else:
+                found = works and key in self.store and copy.blocks[filled] == block
+                memory[block] = list(self.store[key] if found else TORN)
+                filled += bool(found)
+        worker.scheduler.copy_ended(copy.id, filled, self.now, rank)
+        self.launch_on_gen()
 
     @precondition(lambda self: self.releases)
     @rule()
     def answer_a_release(self):
         if (name := self.releases.pop(0)) in self.leases:
             self.drop_lease(name)
-            self.gen.scheduler.confirmed(name, self.now)
-        else:
+            self.confirmations.append(name)
+        elif self.is_receiving(name):
             self.abort(name)
+
+    @precondition(lambda self: self.confirmations)
+    @rule()
+    def deliver_a_confirmation(self):
+        self.gen.scheduler.confirmed(self.confirmations.pop(0), self.now)
+
+    @precondition(lambda self: self.masks)
+    @rule()
+    def finish_a_mask(self):
+        self.masks.pop(0).set_result([b"\xff"])
 
     @precondition(lambda self: self.tokens)
     @rule(index=PICK)
@@ -193,7 +240,7 @@ class Pair(RuleBasedStateMachine):
     @precondition(lambda self: self.leases)
     @rule()
     def lose_ctx(self):
-        self.ctx, self.leases = Engine(f"ctx{next(self.ids)}"), set()
+        self.ctx, self.leases = Worker(CTX_LIMITS, f"ctx{next(self.ids)}"), set()
 
     @rule(seconds=st.sampled_from([1, 6, 31]))
     def wait(self, seconds):
@@ -201,41 +248,62 @@ class Pair(RuleBasedStateMachine):
 
     @rule()
     def all_goes_well(self):
-        for engine in (self.gen, self.ctx):
-            while engine.scheduler.tier.pending:
-                engine.end_a_copy(0, self.store, True)
-            self.step_gen()
-        self.step_ctx()
+        for worker in (self.gen, self.ctx):
+            while worker.scheduler.copies.pending:
+                self.end_a_copy_on_one_rank(0, True, worker is self.gen)
+        self.step_ctx(1)
         self.deliver_offers()
         while self.reads:
-            self.land_a_read(0, 1)
-        while self.releases:
-            self.answer_a_release()
-        self.step_gen()
+            self.end_a_read_on_one_rank(0, True)
+        for queue, rule_for in (
+            (self.releases, self.answer_a_release),
+            (self.confirmations, self.deliver_a_confirmation),
+            (self.masks, self.finish_a_mask),
+        ):
+            while queue:
+                rule_for()
+        self.step_gen(1)
+
+    def is_receiving(self, name):
+        sequence = self.gen.scheduler.sequences.get(name)
+        return sequence is not None and sequence.state is State.RECEIVING
 
     @invariant()
     def each_block_has_one_owner(self):
-        writing = [block for _, read in self.reads.values() for block in read.local]
+        reads = {read.id: read for read in self.reads.values()}
+        writing = [block for read in reads.values() for block in read.local]
         assert len(writing) == len(set(writing))
-        for engine, written in ((self.ctx, []), (self.gen, writing)):
-            sequences, counts = engine.scheduler.sequences.values(), engine.scheduler.ledger.counts()
+        for worker, written in ((self.ctx, []), (self.gen, writing)):
+            scheduler = worker.scheduler
+            sequences, counts = scheduler.sequences.values(), scheduler.pool.counts()
             holders = Counter(block for sequence in sequences for block in sequence.blocks)
+            holders.update(block for step in scheduler.steps for blocks in step.releases for block in blocks)
             for sequence in sequences:
-                assert all(holders[block] == 1 for block in sequence.blocks[sequence.published :])
-            copied = [block for copy in engine.scheduler.tier.pending.values() for block in copy.blocks]
+                assert all(holders[block] == 1 for block in sequence.blocks[sequence.published_blocks :])
+            copied = [block for copy in scheduler.copies.pending.values() for block in copy.blocks]
             assert len({*holders, *written, *copied}) == counts.active + counts.leased + counts.quarantined
             assert min(counts.model_dump().values()) >= 0
 
+    @invariant()
+    def only_the_admitted_have_slots_and_blocks_and_each_has_its_own_slot(self):
+        for scheduler in (self.ctx.scheduler, self.gen.scheduler):
+            slots = [sequence.slot for sequence in scheduler.in_states(*ADMITTED)]
+            assert sorted(slots + scheduler.free_slots) == list(range(scheduler.limits.slots))
+            assert not any(sequence.blocks for sequence in scheduler.in_states(State.WAITING))
+
     def teardown(self):
         """Once faults stop, every request ends, once, and nothing is held."""
-        for _ in range(20 * len(self.tokens)):
-            for name, sequence in list(self.gen.scheduler.sequences.items()):
-                if sequence.source and name in self.subscribed and name not in self.leases:
+        if not hasattr(self, "gen"):
+            return
+        for _ in range(40 * len(self.tokens)):
+            for name in self.subscribed - self.leases - set(self.confirmations):
+                if self.is_receiving(name):
                     self.abort(name)  # its subscription has closed
             self.all_goes_well()
         assert self.ended == Counter(self.tokens.keys())
         for scheduler in (self.ctx.scheduler, self.gen.scheduler):
-            assert (scheduler.ledger.available, scheduler.sequences, len(scheduler.reads)) == (BLOCKS, {}, 0)
+            assert (scheduler.pool.available, scheduler.sequences, len(scheduler.reads)) == (BLOCKS, {}, 0)
+            assert not any(scheduler.pending_prefixes._producers)
 
 
 TestPair = Pair.TestCase

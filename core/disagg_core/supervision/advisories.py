@@ -19,6 +19,9 @@ def advisories(workers: Sequence[WorkerStatus]) -> Iterator[Advisory]:
         if (connector := worker.connector) and connector.state == "Off":
             problem = f"{worker.name} serves without its connector {connector.name}. {connector.problem}"
             yield Advisory(reason="ConnectorOff", message=f"{problem} Raise spec.retry to try it again.")
+        if worker.backend == "torch" and worker.backend_note:
+            problem = f"{worker.name} serves on the slower torch back end, because {worker.backend_note}"
+            yield Advisory(reason="SlowBackend", message=problem)
     contexts = [worker for worker in workers if worker.role == "ctx"]
     read, computed = sum(w.kv_tokens_read for w in workers), sum(ctx.computed_tokens for ctx in contexts)
     if min(read, computed) >= _ENOUGH_TOKENS:

@@ -1,4 +1,4 @@
-"""The engine process of one rank. Its front starts it with its `Seat`."""
+"""The engine process of one rank. Its front starts it with its `RankConfig`."""
 
 import faulthandler
 import gc
@@ -15,7 +15,7 @@ from disagg_core.errors import Reason, WorkerError
 from disagg_core.settings import WorkerSettings
 from disagg_core.worker_status import Fault
 from disagg_worker.engine.channel import Channel
-from disagg_worker.engine.messages import Seat
+from disagg_worker.engine.messages import RankConfig
 
 log = logging.getLogger(__name__)
 
@@ -25,15 +25,15 @@ _BYSTANDER_SECONDS = 3
 
 def main() -> None:
     settings = WorkerSettings.from_environment()
-    seat = Seat.model_validate_json(sys.argv[1])
-    process.begin(f"{settings.name}/{seat.rank}")
+    rank_config = RankConfig.model_validate_json(sys.argv[1])
+    process.begin(f"{settings.name}/{rank_config.rank}")
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     for number in (signal.SIGINT, signal.SIGTERM):  # the front drains, and then ends this process
         signal.signal(number, signal.SIG_IGN)
     # llguidance recurses as deep as a grammar does. This is many times the stack that the router tries it on.
     threading.stack_size(_STACK_BYTES)
-    channel = Channel(seat)
+    channel = Channel(rank_config)
     try:
         if not find_spec("torch"):
             problem = "This image has no torch. spec.image and the chart's workerImage take disagg-worker."
@@ -42,7 +42,7 @@ def main() -> None:
             process.import_transformers_without_torch()
             from disagg_worker.engine.startup import start
 
-        engine = start(settings, seat, channel)
+        engine = start(settings, rank_config, channel)
         gc.freeze()  # a full collection over torch's and transformers' objects would pause every stream
         engine.run()
     except WorkerError as error:

@@ -9,15 +9,17 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from disagg_worker.engine.messages import HEADER, Seat, Update, frame
+from disagg_worker.engine.messages import HEADER, RankConfig, Update, frame
 
 
 class Channel:
-    def __init__(self, seat: Seat) -> None:
+    def __init__(self, rank_config: RankConfig) -> None:
         self._inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._sending = threading.Lock()
-        self._front = self._open(seat.front, _exit)
-        self._links = [self._open(link, lambda: None) for link in seat.links]  # the front sees who has gone
+        self._front = self._open(rank_config.front, _exit)
+        self._links = [
+            self._open(link, lambda: None) for link in rank_config.links
+        ]  # the front sees who has gone
 
     def send(self, update: Update) -> None:
         try:

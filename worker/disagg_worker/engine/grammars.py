@@ -11,6 +11,7 @@ from disagg_core.wire import Generate
 
 _LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error quotes the output
 _KEPT_GRAMMARS = 16
+_MASK_THREADS = 2
 _LONGEST_ERROR = 500
 
 
@@ -19,14 +20,22 @@ class GrammarError(Exception):
 
 
 class GuidedMatcher:
-    def __init__(self, matcher: LLMatcher) -> None:
+    def __init__(self, matcher: LLMatcher, threads: ThreadPoolExecutor, wake: Callable[[], None]) -> None:
         self._matcher = matcher
+        self._threads = threads
+        self._wake = wake
 
     @property
     def error(self) -> str | None:
         return self._matcher.get_error()[:_LONGEST_ERROR] or None
 
-    def masks(self, drafts: list[int]) -> list[bytes]:
+    def start_masks(self, drafts: list[int]) -> Future[list[bytes]]:
+        masks = self._threads.submit(self._masks, drafts)
+        masks.add_done_callback(lambda _: self._wake())  # in case its row has sat a step out
+        return masks
+
+    def _masks(self, drafts: list[int]) -> list[bytes]:
+        """llguidance lets go of the interpreter meanwhile."""
         matcher, consumed = self._matcher, 0
         masks = [matcher.compute_bitmask()]
         for token in drafts:
@@ -50,6 +59,7 @@ class Grammars:
     ) -> None:
         self._wake = wake
         self._threads = ThreadPoolExecutor(2, "grammars")
+        self._masking = ThreadPoolExecutor(_MASK_THREADS, "masks")
         self._tokenizer = functools.cache(lambda: _load_tokenizer(folder, vocab_size, eos_tokens))
         self._compiled = functools.lru_cache(_KEPT_GRAMMARS)(self._compile)
         self._pending: dict[str, tuple[Generate, Future[GuidedMatcher]]] = {}
@@ -81,7 +91,7 @@ class Grammars:
         matcher = self._compiled(request.grammar).deep_copy()
         if request.resumed:
             matcher.consume_tokens(request.tokens[-request.resumed :])
-        return GuidedMatcher(_checked(matcher))
+        return GuidedMatcher(_checked(matcher), self._masking, self._wake)
 
     def _compile(self, grammar: str) -> LLMatcher:
         matcher = LLMatcher(self._tokenizer(), grammar, log_level=0, limits=_LIMITS)

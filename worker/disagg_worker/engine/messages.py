@@ -8,13 +8,13 @@ from pathlib import Path
 from disagg_core.record import Record
 from disagg_core.wire import Generate, Offer, Pool, Token
 from disagg_core.worker_status import Activity, Fault, LoadedModel, Progress
-from disagg_worker.scheduling.scheduler import Event
+from disagg_worker.scheduling.output import Event
 
 HEADER = struct.Struct("<I")
-_PackedReport = tuple[list[str], list[Event | int], Activity]
+_PackedReport = tuple[list[str], list[Event | int], Activity, float]
 
 
-class Seat(Record):
+class RankConfig(Record):
     """What a rank is started with. `front`, `links` and `store` are descriptors."""
 
     rank: int
@@ -71,6 +71,7 @@ class Loading:
 class Loaded:
     model: LoadedModel
     backend: str
+    backend_note: str | None
     folder: Path
 
 
@@ -83,10 +84,12 @@ class Joined:
 
 @dataclass(slots=True)
 class Report:
-    """Sent on every turn of rank 0's loop, idle or not, so it is that loop's heartbeat too."""
+    """This is sent on every turn of rank 0's loop, idle or not, so it also shows that the loop is alive."""
 
     events: list[tuple[str, Event]]
     activity: Activity
+    step_seconds: float
+    """How long the running step has taken so far, or 0 if there is none."""
 
     def __getstate__(self) -> _PackedReport:
         """Nearly every event is a bare token, which is cheaper to pickle as an int."""
@@ -94,10 +97,10 @@ class Report:
             event.id if type(event) is Token and not event.finish and event.logprob is None else event
             for _, event in self.events
         ]
-        return [attempt for attempt, _ in self.events], events, self.activity
+        return [attempt for attempt, _ in self.events], events, self.activity, self.step_seconds
 
     def __setstate__(self, state: _PackedReport) -> None:
-        attempts, events, self.activity = state
+        attempts, events, self.activity, self.step_seconds = state
         self.events = list(
             zip(attempts, [Token(e) if isinstance(e, int) else e for e in events], strict=True)
         )
@@ -105,18 +108,20 @@ class Report:
 
 @dataclass(slots=True)
 class Turned:
-    """The heartbeat of another rank's loop."""
+    """Another rank's loop has turned."""
+
+    step_seconds: float
 
 
 @dataclass(slots=True)
-class Pulse:
-    """From a thread beside a rank's loop, so that one which waits for others is told from a frozen one."""
+class Heartbeat:
+    """A thread of its own sends this, so that a rank which waits for others is told from a frozen one."""
 
     collectives: int
 
 
 Command = Generate | StartPrefill | Offered | Confirmed | Abort | EndLease | ArmGate
-Update = Loading | Loaded | Joined | Report | Turned | Pulse | Fault
+Update = Loading | Loaded | Joined | Report | Turned | Heartbeat | Fault
 
 
 def frame(message: object) -> bytes:

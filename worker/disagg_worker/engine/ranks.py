@@ -1,33 +1,28 @@
 """A worker's ranks. Rank 0 decides, and the others carry out its orders in turn.
 
-Only the model uses collectives. Orders, and news of transfers, go over sockets that wait for no one, so
+Only the model uses collectives. Orders, and reports of transfers, go over sockets that wait for no one, so
 nothing that happens to a request, a peer or a connector can make a rank miss one.
 """
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
-
-import torch
 
 from disagg_core.wire import HEARTBEAT_SECONDS
 from disagg_worker.engine.channel import Channel
 from disagg_worker.engine.messages import Turned
-from disagg_worker.model.executor import BareRow, Executor
-from disagg_worker.model.inputs import Row
+from disagg_worker.model.executor import Executor
+from disagg_worker.plan import LogitsProcessors, Plan
 from disagg_worker.transfer.guard import Guard
 from disagg_worker.transfer.interface import ConnectorCopy, Ended, RemoteRead, Transfers
 
 _SILENT_SECONDS = 1
 
 
-class Run(NamedTuple):
-    rows: list[tuple[list[int], int, list[int]]]
-
-
-class Logits(NamedTuple):
-    places: Sequence[int]
+@dataclass(frozen=True)
+class Sample:
+    """Only rank 0 draws, so the others need no logits processors."""
 
 
 class Start(NamedTuple):
@@ -39,7 +34,7 @@ class Abandon(NamedTuple):
     id: int
 
 
-class News(NamedTuple):
+class RankReport(NamedTuple):
     rank: int
     ended: list[Ended]
     connector_problem: str | None
@@ -47,15 +42,19 @@ class News(NamedTuple):
 
 @dataclass
 class Rank:
-    """What each has of its own."""
+    """What each rank has of its own."""
 
     number: int
     executor: Executor
-    reads: Transfers[RemoteRead] | None
-    guard: Guard | None
+    reads: Transfers[RemoteRead] | None = None
+    guard: Guard | None = None
 
-    def obey(self, order: Start | Abandon) -> None:
+    def obey(self, order: Plan | Sample | Start | Abandon) -> None:
         match order:
+            case Plan():
+                self.executor.launch(order)
+            case Sample():
+                self.executor.sample(LogitsProcessors())
             case Start(transfer_id, RemoteRead() as read) if self.reads:
                 self.reads.start(transfer_id, read)
             case Start(transfer_id, ConnectorCopy() as copy) if self.guard:
@@ -65,44 +64,39 @@ class Rank:
                     if transfers:
                         transfers.abandon(transfer_id)
 
-    def news(self) -> News:
+    def report(self) -> RankReport:
         ended = [each for transfers in (self.reads, self.guard) if transfers for each in transfers.poll()]
-        return News(self.number, ended, self.guard.problem if self.guard else None)
+        return RankReport(self.number, ended, self.guard.problem if self.guard else None)
 
 
 class Leader:
-    """All ranks, to rank 0's engine."""
+    """Stands for all ranks, to rank 0's engine."""
 
     def __init__(self, own: Rank, channel: Channel) -> None:
-        self.reads_kv = own.reads is not None
-        self._own, self._channel, self._news = own, channel, list[News]()
-        self._heard = dict.fromkeys(range(1, own.executor.model.shard.ranks), time.monotonic())
+        self.own = own
+        self._channel = channel
+        self._reports: list[RankReport] = []
+        self._heard = dict.fromkeys(range(1, own.executor.runner.model.shard.ranks), time.monotonic())
 
-    def run(self, rows: Sequence[Row]) -> None:
-        if self._heard:
-            self._channel.tell_ranks(Run([(row.tokens, row.start, row.blocks) for row in rows]))
-        self._own.executor.run(rows)
+    def launch(self, plan: Plan) -> None:
+        self.order(plan)
 
-    def logits(self, places: Sequence[int]) -> torch.Tensor:
-        self._channel.tell_ranks(Logits(places))
-        return self._own.executor.logits(places)
+    def sample(self, processors: LogitsProcessors) -> None:
+        self._channel.tell_ranks(Sample())
+        self.own.executor.sample(processors)
 
-    def wait(self) -> None:
-        self._own.executor.wait()
-        self._heard = dict.fromkeys(self._heard, time.monotonic())  # all took part in the step
-
-    def order(self, order: Start | Abandon) -> None:
+    def order(self, order: Plan | Start | Abandon) -> None:
         self._channel.tell_ranks(order)
-        self._own.obey(order)
+        self.own.obey(order)
 
-    def hear(self, news: News) -> None:
-        self._heard[news.rank] = time.monotonic()
-        self._news.append(news)
+    def hear(self, report: RankReport) -> None:
+        self._heard[report.rank] = time.monotonic()
+        self._reports.append(report)
 
-    def news(self) -> Iterator[News]:
-        yield self._own.news()
-        while self._news:
-            yield self._news.pop(0)
+    def reports(self) -> Iterator[RankReport]:
+        yield self.own.report()
+        while self._reports:
+            yield self._reports.pop(0)
 
     def silent(self, now: float) -> set[int]:
         return {rank for rank, heard in self._heard.items() if now - heard > _SILENT_SECONDS}
@@ -114,18 +108,15 @@ class Follower:
     channel: Channel
 
     def run(self) -> NoReturn:
-        own, channel, last_word = self.own, self.channel, 0.0
+        executor = self.own.executor
+        last_word = 0.0
         while True:
-            for order in channel.receive(HEARTBEAT_SECONDS):
-                if isinstance(order, Run):
-                    own.executor.wait()  # for the last run to be done with the input buffers
-                    own.executor.run([BareRow(*row) for row in order.rows])
-                elif isinstance(order, Logits):
-                    own.executor.logits(order.places)
-                else:
-                    own.obey(order)
-            news, now = own.news(), time.monotonic()
-            if news.ended or now - last_word >= HEARTBEAT_SECONDS:
-                channel.tell_ranks(news)
-                channel.send(Turned())
-                last_word = now
+            for order in self.channel.receive(HEARTBEAT_SECONDS):
+                self.own.obey(order)
+            while executor.has_result:
+                executor.result()
+            report = self.own.report()
+            if report.ended or time.monotonic() - last_word >= HEARTBEAT_SECONDS:
+                self.channel.tell_ranks(report)
+                self.channel.send(Turned(executor.step_seconds))
+                last_word = time.monotonic()

@@ -14,19 +14,21 @@ from disagg_core.worker_status import FINGERPRINTED_TOKENIZER_FILES, Fault, Iden
 from disagg_worker.engine.channel import Channel
 from disagg_worker.engine.grammars import Grammars
 from disagg_worker.engine.loop import Engine
-from disagg_worker.engine.messages import Joined, Loaded, Loading, Seat
+from disagg_worker.engine.messages import Joined, Loaded, Loading, RankConfig
 from disagg_worker.engine.plugins import make_connector
 from disagg_worker.engine.ranks import Follower, Leader, Rank
 from disagg_worker.engine.rendezvous import join
-from disagg_worker.engine.sizing import sized_executor
-from disagg_worker.kernels.interface import KV_LAYOUT_VERSION
+from disagg_worker.engine.sizing import sized_runner
+from disagg_worker.kernels.kv_cache import KV_LAYOUT_VERSION
 from disagg_worker.model import files
+from disagg_worker.model.backends import choose_backend, choose_dtype
 from disagg_worker.model.config import ModelConfig, read_config
-from disagg_worker.model.device import Share, claim
+from disagg_worker.model.device import Device, claim
+from disagg_worker.model.executor import Executor
 from disagg_worker.model.transformer import Transformer
 from disagg_worker.model.weights import RandomWeights, StoredWeights, Weights
 from disagg_worker.scheduling.gate import Gate
-from disagg_worker.scheduling.gated import GatedScheduler
+from disagg_worker.scheduling.gate_hooks import GateHooks
 from disagg_worker.scheduling.limits import Limits
 from disagg_worker.scheduling.scheduler import Scheduler
 from disagg_worker.transfer.guard import Guard
@@ -35,56 +37,63 @@ T = TypeVar("T")
 _LONGEST_HUB_PAUSE_SECONDS = 32
 
 
-def start(settings: WorkerSettings, seat: Seat, channel: Channel) -> Engine | Follower:
+def start(settings: WorkerSettings, rank_config: RankConfig, channel: Channel) -> Engine | Follower:
     def report(activity: str, done: int = 0, total: int = 0) -> None:
         channel.send(Loading(Progress(activity=activity, done=done, total=total)))
 
-    share = claim(settings.device, settings.local_index + seat.rank, settings.local_ranks, settings.ranks)
-    shard, wanted = join(seat, settings.ranks, share.device, channel), settings.kv_cache.connector
-    if wanted:
+    rank = rank_config.rank
+    device = claim(settings.device, settings.local_index + rank, settings.local_ranks, settings.ranks)
+    torch.set_num_threads(device.torch_threads)
+    shard = join(rank_config, settings.ranks, device.torch_device, channel)
+    connector = None
+    if wanted := settings.kv_cache.connector:
         report("Starting the connector")
-    connector = make_connector(wanted, settings.role) if wanted else None
+        connector = make_connector(wanted, settings.role)
     report("Fetching the config")
     folder = _from_hub(lambda: files.locate(settings.model), channel)
     config = read_config(folder, settings.model.max_length)
-    shape, dtype = config.architecture, share.dtype(settings.model.dtype, config.stored_dtype)
-    shard.check(shape, f"spec.{settings.role}.tensorParallel")
-    weights = _weights(settings, folder, dtype, share, channel)
+    architecture = config.architecture
+    shard.check(architecture, f"spec.{settings.role}.tensorParallel")
+    dtype = choose_dtype(settings.model.dtype, config.stored_dtype, device)
+    report("Preparing the kernels")
+    backend, backend_note = choose_backend(device, dtype)
+    weights = _weights(settings, folder, dtype, device, channel)
     model = Transformer(
-        shape,
+        architecture,
         weights,
-        share.backend(),
+        backend,
         config.max_length,
-        lambda n: report("Loading weights", n, shape.layers),
+        lambda done: report("Loading weights", done, architecture.layers),
         shard,
     )
+    if backend.name == "native":
+        torch.set_num_threads(1)  # torch's idle threads spin, on the cores of the kernels' own
     report("Warming up")
-    executor, limits = sized_executor(settings, config, model, share)
-    own, pool = Rank(seat.rank, executor, None, None), None
+    runner, limits = sized_runner(settings, model, device)
+    own = Rank(rank, Executor(runner, channel.wake))
+    [cache] = runner.caches
+    pool = None
     if settings.transfers:
         from disagg_worker.transfer.nixl_reads import NixlReads  # Linux only
 
-        own.reads = reads = NixlReads(
-            seat.incarnation, seat.rank, executor.blocks, model.kv_heads, channel.wake
-        )
+        own.reads = reads = NixlReads(rank_config.incarnation, rank, cache, channel.wake)
         pool = reads.pool
     if connector:
-        own.guard = Guard(connector, executor.blocks, model.kv_heads, settings.peer_timeout, channel.wake)
-    if seat.rank:
+        own.guard = Guard(connector, cache, settings.peer_timeout, channel.wake)
+    if rank:
         channel.send(Joined(pool))
         return Follower(own, channel)
     report("Checking weights")
     loaded = _describe(settings, folder, config, model, weights.identity())
-    grammars = Grammars(folder, shape.vocab_size, config.eos_tokens, channel.wake)
+    grammars = Grammars(folder, architecture.vocab_size, config.eos_tokens, channel.wake)
     if settings.role == "gen":
         grammars.warm_up()
-    scheduler = _scheduler(settings, seat.incarnation, limits, executor.max_rows)
+    scheduler, gate = _scheduler(settings, rank_config.incarnation, limits)
     fingerprint = loaded.identity.fingerprint
-    engine = Engine(
-        channel, scheduler, Leader(own, channel), grammars, fingerprint, wanted.name if wanted else None
-    )
-    engine.report()
-    channel.send(Loaded(loaded, model.backend.name, folder))
+    leader = Leader(own, channel)
+    engine = Engine(channel, scheduler, leader, grammars, fingerprint, wanted.name if wanted else None, gate)
+    engine.turn(0)  # its report has the size of the pool
+    channel.send(Loaded(loaded, backend.name, backend_note, folder))
     channel.send(Joined(pool))
     return engine
 
@@ -95,9 +104,9 @@ def _describe(
     tokenizer = [folder / name for name in FINGERPRINTED_TOKENIZER_FILES if (folder / name).exists()]
     identity = Identity(
         weights=weights,
-        config=model.shape.digest(),
-        tokenizer=f"{files.content_hash(tokenizer)}-{model.shape.vocab_size}",
-        dtype=str(model.embedding.dtype).removeprefix("torch."),
+        config=model.config.digest(),
+        tokenizer=f"{files.content_hash(tokenizer)}-{model.config.vocab_size}",
+        dtype=str(model.dtype).removeprefix("torch."),
         block_size=settings.block_size,
         kv_layout=KV_LAYOUT_VERSION,
     )
@@ -105,21 +114,21 @@ def _describe(
         name=settings.model.name,
         identity=identity,
         device=str(model.device),
-        vocab_size=model.shape.vocab_size,
+        vocab_size=model.config.vocab_size,
         max_length=config.max_length,
         eos_tokens=config.eos_tokens,
         defaults=config.defaults,
     )
 
 
-def _scheduler(settings: WorkerSettings, incarnation: str, limits: Limits, most_rows: int) -> Scheduler:
+def _scheduler(settings: WorkerSettings, incarnation: str, limits: Limits) -> tuple[Scheduler, Gate | None]:
     if not (wanted := settings.fill_gate):
-        return Scheduler(settings.name, limits)
+        return Scheduler(settings.name, limits), None
     if wanted.skip_context:
         limits = dataclasses.replace(limits, prefix_caching=False, connector=False)
-    gate = Gate(settings.name, incarnation, wanted, most_rows)
-    epoch = time.time() - time.monotonic()
-    return GatedScheduler(settings.name, limits, gate, skip_context=wanted.skip_context, epoch=epoch)
+    gate = Gate(settings.name, incarnation, wanted, limits.slots)
+    hooks = GateHooks(gate, skip_context=wanted.skip_context, epoch=time.time() - time.monotonic())
+    return Scheduler(settings.name, limits, hooks), gate
 
 
 def _from_hub(fetch: Callable[[], T], channel: Channel) -> T:
@@ -138,12 +147,12 @@ def _from_hub(fetch: Callable[[], T], channel: Channel) -> T:
 
 
 def _weights(
-    settings: WorkerSettings, folder: Path, dtype: torch.dtype, share: Share, channel: Channel
+    settings: WorkerSettings, folder: Path, dtype: torch.dtype, device: Device, channel: Channel
 ) -> Weights:
     if settings.model.random_weights:
-        return RandomWeights(dtype, share.device)
+        return RandomWeights(dtype, device.torch_device)
     paths = _from_hub(
         lambda: files.weight_files(settings.model, folder, lambda progress: channel.send(Loading(progress))),
         channel,
     )
-    return StoredWeights(paths, dtype, share.device)
+    return StoredWeights(paths, dtype, device.torch_device)

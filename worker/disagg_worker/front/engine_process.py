@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator
 from typing import NamedTuple, Self
 
 from disagg_core import process
-from disagg_worker.engine.messages import HEADER, Command, Seat, Update, frame
+from disagg_worker.engine.messages import HEADER, Command, RankConfig, Update, frame
 
 _DUMP_SECONDS = 0.3
 
@@ -42,7 +42,7 @@ class EngineProcesses:
             store = socket.create_server(("127.0.0.1", 0)) if links else None
             for rank in range(count):
                 ours, theirs = socket.socketpair()
-                seat = Seat(
+                rank_config = RankConfig(
                     rank=rank,
                     incarnation=incarnation,
                     front=share(theirs),
@@ -52,8 +52,12 @@ class EngineProcesses:
                 )
                 child = await asyncio.create_subprocess_exec(
                     *process.module_command("disagg_worker.engine"),
-                    seat.model_dump_json(),
-                    pass_fds=[seat.front, *seat.links, *([seat.store] if seat.store else [])],
+                    rank_config.model_dump_json(),
+                    pass_fds=[
+                        rank_config.front,
+                        *rank_config.links,
+                        *([rank_config.store] if rank_config.store else []),
+                    ],
                     env=process.child_environment(_HUGE_PAGES),
                 )
                 ranks.append(_Rank(child, *await asyncio.open_connection(sock=ours)))

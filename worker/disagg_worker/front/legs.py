@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from disagg_core import logs, wire
 from disagg_core.deadline import ProgressDeadline
 from disagg_core.errors import Code
-from disagg_worker.scheduling.scheduler import Event
+from disagg_worker.scheduling.output import Event, Unsubscribe
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +25,8 @@ class OpenLeg:
     request: wire.Leg
     transfer: asyncio.Queue[wire.Subscribe | wire.Offer | wire.Release] = field(default_factory=asyncio.Queue)
     outcome: asyncio.Future[wire.LegEvent] = field(default_factory=asyncio.Future)
+    subscription: asyncio.Task[None] | None = None
+    """The task in which GEN follows its CTX."""
     subscribed: bool = False
     released: bool = False
     _unsent: list[wire.LegEvent] = field(default_factory=list)
@@ -34,6 +36,9 @@ class OpenLeg:
         """A leg ends once, with its first last word."""
         if self.outcome.done():
             return
+        if isinstance(event, Unsubscribe):
+            self.unsubscribe()
+            return
         if isinstance(event, wire.Subscribe | wire.Offer | wire.Release):
             self.transfer.put_nowait(event)
             return
@@ -41,6 +46,11 @@ class OpenLeg:
         self._news.set()
         if _is_last_word(event):
             self.outcome.set_result(event)
+
+    def unsubscribe(self) -> None:
+        """CTX drops its lease when the subscription closes."""
+        if self.subscription:
+            self.subscription.cancel()
 
     async def take(self) -> list[wire.LegEvent]:
         await self._news.wait()

@@ -109,12 +109,12 @@ class Routes:
         worker, body = self._worker, await _body(request, wire.GENERATE)
         with worker.legs.open(self._admit(body), time.monotonic()) as leg:
             worker.engine.send(body)
-            transfer = body.source and asyncio.create_task(subscribe(worker, self._session, leg, body.source))
+            if body.source:
+                leg.subscription = asyncio.create_task(subscribe(worker, self._session, leg, body.source))
 
             # At the outcome, not after the last write: a router that does not read must not hold blocks.
             def clean_up(outcome: asyncio.Future[wire.LegEvent]) -> None:
-                if transfer:
-                    transfer.cancel()
+                leg.unsubscribe()
                 if not isinstance(outcome.result(), wire.Token):
                     worker.engine.send(Abort(body.attempt))
 

@@ -9,12 +9,21 @@ from pathlib import Path
 from disagg_core import process, wire
 from disagg_core.errors import ROLE_FAILED, Code, Reason
 from disagg_core.settings import WorkerSettings
-from disagg_core.worker_status import DOWN, Activity, Fault, GateFailure, Progress, State, WorkerStatus
-from disagg_worker.engine.messages import ArmGate, Joined, Loaded, Loading, Pulse, Report, Turned, Update
+from disagg_core.worker_status import (
+    DOWN,
+    Activity,
+    Capability,
+    Fault,
+    GateFailure,
+    Progress,
+    State,
+    WorkerStatus,
+)
+from disagg_worker.engine.messages import ArmGate, Heartbeat, Joined, Loaded, Loading, Report, Turned, Update
 from disagg_worker.front.engine_process import EngineProcesses
 from disagg_worker.front.legs import Legs
 from disagg_worker.front.memory import oom_kills
-from disagg_worker.front.vitals import Vitals
+from disagg_worker.front.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +47,7 @@ class Worker:
         self.exit_code: asyncio.Future[int] = asyncio.Future()
         self._progress: Progress | None = Progress(activity="Starting")
         self._activity = Activity()
-        self._vitals = Vitals(settings.ranks, settings.stall_timeout)
+        self._watchdog = Watchdog(settings.ranks, settings.stall_timeout)
         self._joined: dict[int, wire.Pool | None] = {}
         self._draining_since: float | None = None
         self._down_since = 0.0
@@ -55,7 +64,7 @@ class Worker:
     def status(self, url: str) -> WorkerStatus:
         activity, loaded = dict(self._activity), self.loaded
         if not self.working:
-            activity |= {"requests": 0, "waiting": 0, "quarantine": []}
+            activity |= {"requests": 0, "waiting": 0, "full": False, "quarantine": []}
         activity["requests"] = max(len(self.legs), activity["requests"])
         return WorkerStatus(
             name=self.settings.name,
@@ -69,6 +78,8 @@ class Worker:
             model=loaded.model if loaded else None,
             progress=self._progress,
             backend=loaded.backend if loaded else None,
+            backend_note=loaded.backend_note if loaded else None,
+            capabilities=list(Capability),
             ranks=self.settings.ranks,
             engine_pids=self.engine.pids,
             max_batch_size=self.settings.max_batch_size,
@@ -115,16 +126,16 @@ class Worker:
         match update:
             case Report():
                 self._activity = update.activity
-                self._vitals.turned(rank, time.monotonic())
+                self._watchdog.turned(rank, update.step_seconds, time.monotonic())
                 for attempt, event in update.events:
                     if leg := self.legs.get(attempt):
                         leg.tell(event)
                 if (gate := update.activity.fill_gate) and gate.state == "Failed" and gate.failure:
                     self._go_down("Failed" if gate.failure.reason.incurable else "Stalled", gate.failure)
             case Turned():
-                self._vitals.turned(rank, time.monotonic())
-            case Pulse(collectives):
-                self._vitals.pulsed(rank, collectives, time.monotonic())
+                self._watchdog.turned(rank, update.step_seconds, time.monotonic())
+            case Heartbeat(collectives):
+                self._watchdog.heard(rank, collectives, time.monotonic())
             case Loading(progress, fault) if self.state == "Loading" and (fault or not rank):
                 if fault and fault != self.fault:
                     log.warning("%s: %s", fault.reason, fault.message)
@@ -136,8 +147,10 @@ class Worker:
                 if self.loaded and len(self._joined) == self.settings.ranks and self.state == "Loading":
                     self.state, self._progress, self.fault = "Serving", None, None
                     log.info(
-                        "Serving on %s with %d KV blocks.",
+                        "Serving on %s, on the %s back end%s, with %d KV blocks.",
                         self.loaded.model.device,
+                        self.loaded.backend,
+                        f" ({note.rstrip('.')})" if (note := self.loaded.backend_note) else "",
                         self._activity.blocks.total,
                     )
             case Fault():
@@ -158,7 +171,7 @@ class Worker:
             if was_paused or not self.working:  # what came during a pause of ours has not been read yet
                 continue
             self.legs.drop_silent_routers(ROLE_FAILED[settings.role], settings.name, now)
-            if (rank := self._vitals.stalled_rank(now)) is not None:
+            if (rank := self._watchdog.stalled_rank(now)) is not None:
                 await self._stall(rank)
             elif self._draining_since is not None:
                 self._continue_drain(now - self._draining_since)

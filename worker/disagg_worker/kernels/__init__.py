@@ -1,1 +1,1 @@
-"""The operations of a transformer over a paged cache: Triton on a GPU, torch on a CPU."""
+"""The operations of a transformer over a paged cache, on three back ends: reference, native and Triton."""

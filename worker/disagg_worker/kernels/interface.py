@@ -5,66 +5,101 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-# A cache is [blocks, KV heads, layers, K or V, block size, head size]. So a block is one piece of
-# memory, and so is any range of its heads: NIXL moves few large pieces faster than many small ones.
-KV_LAYOUT_VERSION = 1
 
-Linear = Callable[[Tensor], Tensor]
-
-
-@dataclass(slots=True)
+@dataclass(slots=True, kw_only=True)
 class Batch:
-    """The rows of a step, laid end to end. The first `decodes` rows have one token each."""
+    """The rows of a step, laid end to end. Every tensor is int32, and on the device."""
 
     tokens: Tensor
     positions: Tensor
-    slots: Tensor
-    """For each token, its block times the block size, plus its place in the block."""
+    cache_indices: Tensor
+    """Where each token's KV goes: its block times the block size, plus its offset in the block."""
     tables: Tensor
-    """[rows, at least the most blocks of any row]"""
+    """The block table of every slot, whether or not it has a row."""
+    slots: Tensor
+    """Each row's slot."""
     lengths: Tensor
-    """For each row, its tokens in the cache after this step."""
+    """How many tokens each row has in the cache after this step."""
     starts: Tensor
     """Where each row begins in `tokens`, and where the last one ends."""
     decodes: int
-    counts: NDArray[np.int32]
-    """How many tokens each row has, on the host."""
+    """This many rows at the start have one token each."""
+    longest: int
+    """The most tokens that any row has."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Weight:
+    """A matrix and its bias, as a back end has packed them."""
+
+    data: Tensor
+    bias: Tensor | None
+    outputs: int
+    inputs: int
+    format: int = 0
+    """Only the back end that packed the data knows what this means."""
 
 
 class HeadNorm(NamedTuple):
-    """Qwen3's RMSNorm of each query and key head, before RoPE."""
+    """The RMSNorm of each query and key head, before RoPE."""
 
     query: Tensor
     key: Tensor
     eps: float
 
 
-class Attention(Protocol):
-    def __call__(self, layer: int, qkv: Tensor, norm: HeadNorm | None) -> Tensor:
-        """Rotates, writes K and V to the cache, and attends. `qkv` is [tokens, all heads, head size]."""
+Forward = Callable[[Batch], Tensor]
 
 
 class Backend(Protocol):
+    """A back end chooses the dtype of its activations, so only its own operations may touch them."""
+
     name: str
 
-    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear: ...
+    def pack_matrix(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
+        """`matrix` is [outputs, inputs]."""
 
-    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """Adds `x` to `residual` in place, and returns the norm of the sum."""
+    def pack_vector(self, vector: Tensor) -> Tensor:
+        """Prepares a norm's weight."""
+
+    def embed(self, tokens: Tensor, table: Weight, own: range | None = None) -> Tensor:
+        """If the table has only the tokens in `own`, the others get zeros."""
+
+    def linear(self, x: Tensor, weight: Weight) -> Tensor: ...
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, update: Tensor | None = None) -> Tensor:
+        """An `update` is first added to `x`, in place."""
 
     def silu_mul(self, gate_up: Tensor) -> Tensor: ...
 
-    def attention(self, batch: Batch, cache: Tensor, rope: Tensor, heads: int) -> Attention:
-        """Prepares what all layers of a step share. `rope` is [positions, cos or sin, head size / 2]."""
+    def rope_and_write(
+        self, qkv: Tensor, cache: Tensor, batch: Batch, rope: Tensor, norm: HeadNorm | None
+    ) -> Tensor:
+        """Rotates queries and keys, writes keys and values to one layer's cache, and returns the queries.
 
+        `qkv` is [tokens, all heads, head size], and `rope` is [positions, cos or sin, head size / 2].
+        """
 
-def new_cache(
-    blocks: int, kv_heads: int, layers: int, block_size: int, head_size: int, like: Tensor
-) -> Tensor:
-    """Uninitialised: no back end lets a slot that was not written reach a result."""
-    shape = (blocks, kv_heads, layers, 2, block_size, head_size)
-    return torch.empty(shape, dtype=like.dtype, device=like.device)
+    def attention(self, query: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+        """Attends causally. The result has the queries' shape."""
+
+    def sample(self, scores: Tensor, settings: NDArray[np.float32], keys: NDArray[np.int32]) -> Tensor:
+        """Draws a token from each row of float32 scores, or -1 if they are not finite.
+
+        A row's settings are its temperature, min_p, top_p and top_k. Its randomness is its key's two words.
+        """
+
+    def logprobs(self, logits: Tensor, tokens: Tensor, alternatives: int) -> tuple[Tensor, Tensor]:
+        """Returns ids and their logprobs: for each row its own token, and then the likeliest ones."""
+
+    def in_order(self, action: Callable[[Tensor], None], x: Tensor) -> None:
+        """Lets foreign code, such as a collective, change `x` in place between two operations."""
+
+    def replayable(self, forward: Forward) -> Forward:
+        """Returns a forward pass that may replay its recorded operations.
+
+        Its batches must stay at the same addresses, and its result is valid until its next call.
+        """

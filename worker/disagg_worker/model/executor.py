@@ -1,104 +1,82 @@
-"""Running the model over the paged cache: eagerly, or as a captured graph when its rows are short."""
+"""Running steps in the background, so that the host plans the next one meanwhile.
 
-import bisect
-from collections.abc import Sequence
-from typing import NamedTuple
+A step is launched in two halves: its forward pass, and then its sampling, once the tokens of the step
+before are known. The halves run in the order of their launches, on one thread. A second thread waits for a
+GPU to finish each step, so that the first can go on to queue the next.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
-from torch import Tensor
 
-from disagg_worker.model.graphs import Capture, Replay, batch_buckets
-from disagg_worker.model.inputs import Inputs, Row, upload
-from disagg_worker.model.transformer import Transformer
-
-_LONGEST_REPLAYED_ROW = 16  # on average. Each token reads its row's KV again, which a prefill would not.
-
-
-class BareRow(NamedTuple):
-    tokens: list[int]
-    start: int
-    blocks: list[int]
+from disagg_worker.model.runner import Forwarded, Runner
+from disagg_worker.plan import LogitsProcessors, Plan, StepResult
 
 
 class Executor:
-    @torch.inference_mode()
-    def __init__(
-        self,
-        model: Transformer,
-        blocks: int,
-        block_size: int,
-        max_rows: int,
-        max_tokens: int,
-        capture: Capture | None = None,
-    ) -> None:
-        self.model = model
-        # One more block than the ledger knows of, for padding rows to write to.
-        with torch.inference_mode(False):  # a connector's thread writes to it too
-            self._cache = model.new_cache(blocks + 1, block_size)
-            self.blocks = self._cache[:blocks]
-        self._padding = BareRow([0], 0, [blocks])
-        self._block_size, self._max_tokens = block_size, max_tokens
-        self.max_rows = max_rows = min(max_rows, max_tokens)
-        self._inputs = Inputs(
-            max_rows, max_tokens, -(-model.max_length // block_size), block_size, model.device
-        )
-        self._buckets = batch_buckets(max_rows) if capture else []
-        self._graphs: dict[int, Replay] = {}
-        for size in reversed(self._buckets):  # the smaller ones reuse the largest one's memory
-            assert capture
-            self._graphs[size] = capture(self._decode_step(size))
+    def __init__(self, runner: Runner, on_result: Callable[[], None] = lambda: None) -> None:
+        """`on_result` is called from another thread whenever a step has finished or failed."""
+        self.runner = runner
+        self._on_result = on_result
+        self._running = ThreadPoolExecutor(1, "runner", initializer=self._choose_device)
+        self._waiting = ThreadPoolExecutor(1, "results", initializer=self._choose_device)
+        self._unsampled: Future[Forwarded] | None = None
+        self._results: deque[Future[StepResult]] = deque()
+        self._began = 0.0
 
-    @torch.inference_mode()
-    def run(self, rows: Sequence[Row]) -> None:
-        """Writes the rows' KV, and keeps the hidden state of each token for `logits`."""
-        self._hidden = self._forward(rows)
+    @property
+    def in_flight(self) -> int:
+        """The number of steps that have been launched, and whose results have not been taken."""
+        return len(self._results) + self.awaits_sampling
 
-    def _forward(self, rows: Sequence[Row]) -> Tensor:
-        count = sum(len(row.tokens) for row in rows)
-        if not self._graphs or count > self._buckets[-1] or count > _LONGEST_REPLAYED_ROW * len(rows):
-            return self.model.forward(self._inputs.build(rows), self._cache)
-        if count > len(rows):
-            # Each layer writes all its KV before it attends, so a row of drafts is as many decodes.
-            rows = [
-                BareRow([token], row.start + i, row.blocks)
-                for row in rows
-                for i, token in enumerate(row.tokens)
-            ]
-        size = self._buckets[bisect.bisect_left(self._buckets, count)]
-        self._inputs.build([*rows, *[self._padding] * (size - count)])
-        return self._graphs[size]()[:count]
+    @property
+    def awaits_sampling(self) -> bool:
+        return self._unsampled is not None
 
-    @torch.inference_mode()
-    def logits(self, places: Sequence[int]) -> Tensor:
-        """After the tokens at these places in the last run, which rise."""
-        hidden = self._hidden
-        return self.model.head(
-            hidden if len(places) == len(hidden) else hidden[upload(places, hidden.device)]
-        )
+    @property
+    def has_result(self) -> bool:
+        return bool(self._results) and self._results[0].done()
 
-    def wait(self) -> None:
-        """Until this returns, the last run's KV may not be in memory yet."""
-        if self.model.device.type == "cuda":
-            torch.cuda.current_stream().synchronize()
+    @property
+    def step_seconds(self) -> float:
+        """How long the oldest step in flight has had the device."""
+        return time.monotonic() - self._began if self.in_flight else 0.0
 
-    @torch.inference_mode()
-    def fill_with_noise(self) -> None:
-        """Makes every block safe to attend to without a prefill. Fresh memory may hold a NaN."""
-        self._cache.copy_(torch.randn_like(self._cache[0]))
+    def launch(self, plan: Plan) -> None:
+        """Starts a step's forward pass, and returns at once."""
+        assert not self.awaits_sampling
+        if not self.in_flight:
+            self._began = time.monotonic()
+        self._unsampled = self._running.submit(self.runner.forward, plan)
 
-    def warm_up(self, tokens: int) -> None:
-        """Runs a decode and a step of this many prompt tokens, so that no request waits for a compile."""
-        self.run([self._padding])
-        self.logits([0])
-        self.wait()
-        tokens = min(tokens, self._max_tokens)
-        length = min(tokens, self.model.max_length)
-        row = BareRow([0] * length, 0, self._padding.blocks * -(-length // self._block_size))
-        whole, rest = divmod(tokens, length)
-        rows = [row._replace(tokens=[0] * rest)] * (rest > 0) + [row] * whole
-        self.run(rows[-self.max_rows :])
-        self.wait()
+    def has_logits(self) -> bool:
+        """Says whether the device has finished the forward pass that awaits its sampling."""
+        assert self._unsampled
+        if not self._unsampled.done():
+            return False
+        finished = self._unsampled.result().finished
+        return finished is None or bool(finished.query())
 
-    def _decode_step(self, size: int) -> Replay:
-        batch = self._inputs.build([self._padding] * size)
-        return lambda: self.model.forward(batch, self._cache)
+    def sample(self, processors: LogitsProcessors) -> None:
+        """Starts the second half of the last step, and returns at once."""
+        forwarded = self._unsampled
+        assert forwarded
+        self._unsampled = None
+        sampled = self._running.submit(lambda: self.runner.sample(forwarded.result(), processors))
+        result = self._waiting.submit(lambda: sampled.result().result())
+        on_result = self._on_result
+        result.add_done_callback(lambda _: on_result())
+        self._results.append(result)
+
+    def result(self) -> StepResult:
+        """Waits for the oldest step, and raises whatever it raised."""
+        result = self._results.popleft().result()
+        self._began = time.monotonic()
+        return result
+
+    def _choose_device(self) -> None:
+        if self.runner.model.device.type == "cuda":
+            torch.cuda.set_device(self.runner.model.device)

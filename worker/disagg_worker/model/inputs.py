@@ -1,8 +1,6 @@
-"""Laying rows of tokens out as a batch, in buffers that every step reuses."""
+"""Laying a plan's rows out as a batch, in buffers that every step reuses."""
 
-import itertools
-from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -10,81 +8,78 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from disagg_worker.kernels.interface import Batch
-
-_Part = slice | tuple[int, slice]
-_SEPARATE_UPLOADS = 32  # a table is as wide as the longest context, and each copy costs a launch
-
-
-class Row(Protocol):
-    @property
-    def tokens(self) -> list[int]: ...
-
-    @property
-    def start(self) -> int: ...
-
-    @property
-    def blocks(self) -> list[int]: ...
+from disagg_worker.kernels.upload import staged, upload
+from disagg_worker.model.slots import Slots
+from disagg_worker.plan import LAST_SAMPLE, Ints, Plan
 
 
-def upload(values: ArrayLike, device: torch.device) -> Tensor:
-    """Through pinned memory, since a plain copy would wait for all that the GPU has yet to do."""
-    tensor = torch.from_numpy(np.asarray(values))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+class Layout(NamedTuple):
+    """The rows of a step, and the slot and position of each of their tokens."""
 
+    slots: Ints
+    counts: Ints
+    tokens: Ints
+    token_slots: Ints
+    positions: Ints
 
-class _Buffer:
-    """Integers at a fixed address on the device, as a CUDA graph needs, filled from pinned memory."""
+    @classmethod
+    def of(cls, plan: Plan) -> Self:
+        offsets = plan.counts.cumsum(dtype=np.int32) - plan.counts
+        positions = np.arange(len(plan.tokens), dtype=np.int32) + (plan.starts - offsets).repeat(plan.counts)
+        return cls(plan.slots, plan.counts, plan.tokens, plan.slots.repeat(plan.counts), positions)
 
-    def __init__(self, device: torch.device, *shape: int) -> None:
-        self._staging = torch.zeros(shape, dtype=torch.int32, pin_memory=device.type == "cuda")
-        # A copy on a CPU too, so that its tests see a missed upload.
-        self.device = self._staging.to(device, copy=True)
-        self.host = self._staging.numpy()
+    def as_decodes(self, size: int, padding_slot: int) -> "Layout":
+        """Makes each token a row of its own, and pads the batch to `size` rows.
 
-    def fill(self, values: ArrayLike, length: int) -> Tensor:
-        self.host[:length] = values
-        self.upload(slice(length))
-        return self.device[:length]
-
-    def upload(self, part: _Part) -> None:
-        self.device[part].copy_(self._staging[part], non_blocking=True)
+        That gives the same result, because each layer writes all of its KV before it attends.
+        """
+        padding = (0, size - len(self.tokens))
+        slots = np.pad(self.token_slots, padding, constant_values=padding_slot)
+        positions = np.pad(self.positions, padding)
+        return Layout(slots, np.ones_like(slots), np.pad(self.tokens, padding), slots, positions)
 
 
 class Inputs:
-    """A batch is valid until the next is built, which must wait until the device has finished with it."""
+    """The buffers stay at fixed addresses, as a graph or a recording needs."""
 
-    def __init__(self, rows: int, tokens: int, blocks: int, block_size: int, device: torch.device) -> None:
+    def __init__(self, slots: Slots, max_rows: int, max_tokens: int, block_size: int) -> None:
+        def buffer(length: int) -> Tensor:
+            return torch.zeros(length, dtype=torch.int32, device=self._device)
+
+        self._slots = slots
         self._block_size = block_size
-        self._tokens, self._positions, self._slots = (_Buffer(device, tokens) for _ in range(3))
-        self._lengths, self._starts = (_Buffer(device, rows + 1) for _ in range(2))
-        self._tables = _Buffer(device, rows, blocks)
-        self._last_tables: list[list[int]] = [[] for _ in range(rows)]
+        self._device = slots.tables.device
+        self._tokens = buffer(max_tokens)
+        self._positions = buffer(max_tokens)
+        self._cache_indices = buffer(max_tokens)
+        self._row_slots = buffer(max_rows)
+        self._lengths = buffer(max_rows)
+        self._starts = buffer(max_rows + 1)
 
-    def build(self, rows: Sequence[Row]) -> Batch:
-        """Rows of one token must come first."""
-        counts = np.array([len(row.tokens) for row in rows], np.int32)
-        firsts = np.array([row.start for row in rows], np.int32)
-        starts = np.concatenate([[0], counts.cumsum()])
-        total = int(starts[-1])
-        changed: list[_Part] = []
-        for index, row in enumerate(rows):
-            # From one step to the next few tables change, and comparing is cheaper than converting.
-            if row.blocks != self._last_tables[index]:
-                self._last_tables[index] = row.blocks.copy()
-                self._tables.host[index, : len(row.blocks)] = row.blocks
-                changed.append((index, slice(len(row.blocks))))
-        for part in changed if len(changed) <= _SEPARATE_UPLOADS else [slice(len(rows))]:
-            self._tables.upload(part)
-        owners = np.repeat(np.arange(len(rows)), counts)
-        positions = np.arange(total) + (firsts - starts[:-1])[owners]
-        blocks, places = np.divmod(positions, self._block_size)
+    def build(self, layout: Layout) -> Batch:
+        """The batch is valid until the next is built."""
+        starts = np.zeros(len(layout.counts) + 1, np.int32)
+        layout.counts.cumsum(out=starts[1:])
+        table_indices, offsets = np.divmod(layout.positions, self._block_size)
+        blocks = self._slots.host_tables[layout.token_slots, table_indices]
+        longer = np.flatnonzero(layout.counts > 1)
         return Batch(
-            tokens=self._tokens.fill(list(itertools.chain.from_iterable(row.tokens for row in rows)), total),
-            positions=self._positions.fill(positions, total),
-            slots=self._slots.fill(self._tables.host[owners, blocks] * self._block_size + places, total),
-            tables=self._tables.device[: len(rows)],
-            lengths=self._lengths.fill(firsts + counts, len(rows)),
-            starts=self._starts.fill(starts, len(rows) + 1),
-            decodes=int((counts == 1).sum()),
-            counts=counts,
+            tokens=self._fill_tokens(layout),
+            positions=self._fill(self._positions, layout.positions),
+            cache_indices=self._fill(self._cache_indices, blocks * self._block_size + offsets),
+            tables=self._slots.tables,
+            slots=self._fill(self._row_slots, layout.slots),
+            lengths=self._fill(self._lengths, layout.positions[starts[1:] - 1] + 1),
+            starts=self._fill(self._starts, starts),
+            decodes=int(longer[0]) if len(longer) else len(layout.counts),
+            longest=int(layout.counts.max()),
         )
+
+    def _fill_tokens(self, layout: Layout) -> Tensor:
+        given = upload(layout.tokens, self._device)
+        last_samples = self._slots.last_samples.index_select(0, upload(layout.token_slots, self._device))
+        return torch.where(given == LAST_SAMPLE, last_samples, given, out=self._tokens[: len(layout.tokens)])
+
+    def _fill(self, buffer: Tensor, values: ArrayLike) -> Tensor:
+        source = staged(values, self._device)
+        return buffer[: source.shape[0]].copy_(source, non_blocking=True)

@@ -1,6 +1,7 @@
 """One rank's share of a model, and the collectives that join the shares."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from disagg_core.errors import Reason, WorkerError
-from disagg_worker.model.config import Architecture
+from disagg_worker.model.architecture import Architecture
 
 
 class RankLost(Exception):
@@ -24,8 +25,9 @@ class Shard:
     collectives: int = 0
     """How many this rank has entered, which tells who is behind in a stall."""
 
-    def check(self, shape: Architecture, field: str) -> None:
-        heads, kv_heads = shape.heads, shape.kv_heads
+    def check(self, config: Architecture, field: str) -> None:
+        heads = config.heads
+        kv_heads = config.kv_heads
         sizes = [
             n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)
         ]
@@ -46,11 +48,22 @@ class Shard:
         first = self.rank * total // self.ranks
         return range(first, first + max(1, total // self.ranks))
 
-    def sum(self, x: Tensor) -> Tensor:
+    def sum(self, x: Tensor) -> None:
+        """Replaces `x` with the sum of every rank's."""
+        with self._collective():
+            if self.ranks == 2 or not x.is_cpu:
+                dist.all_reduce(x)
+                return
+            # gloo adds in an order that depends on a number's place in the batch. With two terms, none shows.
+            terms = [torch.empty_like(x) for _ in range(self.ranks)]
+            dist.all_gather(terms, x)
+            x.copy_(functools.reduce(torch.add, terms))
+
+    def broadcast(self, x: Tensor) -> None:
+        """Replaces `x` with rank 0's."""
         if self.ranks > 1:
             with self._collective():
-                dist.all_reduce(x)
-        return x
+                dist.broadcast(x, 0)
 
     def least(self, number: int, device: torch.device) -> int:
         value = torch.tensor(number, device=device)

@@ -15,6 +15,9 @@ Part = tuple[slice, ...]
 
 
 class Weights(Protocol):
+    dtype: torch.dtype
+    device: torch.device
+
     def __contains__(self, name: str) -> bool: ...
 
     def take(self, name: str, *shape: int, part: Part = ()) -> Tensor:
@@ -27,7 +30,9 @@ class Weights(Protocol):
 
 class StoredWeights:
     def __init__(self, paths: list[Path], dtype: torch.dtype, device: torch.device) -> None:
-        self._paths, self._dtype, self._device = paths, dtype, device
+        self.dtype = dtype
+        self.device = device
+        self._paths = paths
         self._files: dict[str, Any] = {}
         for path in paths:
             try:
@@ -51,7 +56,7 @@ class StoredWeights:
             problem = f"{name} is stored as {tensor.dtype}, and quantisation is not implemented."
             raise WorkerError(Reason.INVALID_MODEL, problem)
         # Never a view of a file that may change.
-        return tensor.to(self._device, self._dtype, copy=True, memory_format=torch.contiguous_format)
+        return tensor.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
 
     def check_all_taken(self) -> None:
         """A weight that nothing uses stands for a feature that would silently be left out."""
@@ -69,23 +74,24 @@ class RandomWeights:
     """The same in every process. Products keep their scale, so the output depends on the KV."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
-        self._dtype, self._device = dtype, device
+        self.dtype = dtype
+        self.device = device
 
     def __contains__(self, name: str) -> bool:
         return False
 
     def take(self, name: str, *shape: int, part: Part = ()) -> Tensor:
         if name.endswith("norm.weight"):
-            return torch.ones(shape, dtype=self._dtype, device=self._device)
-        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
-        noise = torch.randn(shape, generator=generator, device=self._device)
-        return noise[part].mul(1.5 * shape[-1] ** -0.5).to(self._dtype)
+            return torch.ones(shape, dtype=self.dtype, device=self.device)
+        generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
+        noise = torch.randn(shape, generator=generator, device=self.device)
+        return noise[part].mul(1.5 * shape[-1] ** -0.5).to(self.dtype)
 
     def check_all_taken(self) -> None:
         pass
 
     def identity(self) -> str:
         """CUDA's generator deals its numbers out by multiprocessor, so two kinds of GPU may differ."""
-        on_gpu = self._device.type == "cuda"
-        device = torch.cuda.get_device_name(self._device) if on_gpu else self._device.type
+        on_gpu = self.device.type == "cuda"
+        device = torch.cuda.get_device_name(self.device) if on_gpu else self.device.type
         return f"random on {device} by torch {torch.__version__}"

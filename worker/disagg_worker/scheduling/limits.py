@@ -20,8 +20,15 @@ class Limits:
     ranks: int = 1
     connector: bool = False
     blocks_per_read: int = 64
+    least_shared_tokens: int = 64
+    """A prompt waits for another to publish their shared start only if that is at least this long."""
     peer_timeout: float = 5
     stall_timeout: float = 30
+
+    @property
+    def slots(self) -> int:
+        """How many sequences may hold blocks at once. Each has a token in the budget, so that all advance."""
+        return min(self.max_batch_size, self.max_batch_tokens)
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)

@@ -5,70 +5,68 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from disagg_core.deadline import ProgressDeadline
-from disagg_core.wire import Peer
+from disagg_core.wire import Peer, Pool
 from disagg_core.worker_status import Quarantine
-from disagg_worker.scheduling.ledger import Ledger
+from disagg_worker.scheduling.block_pool import BlockPool
+from disagg_worker.scheduling.limits import Limits
 
 
 @dataclass(slots=True)
 class Read:
     id: int
     peer: Peer
+    pools: list[Pool]
     remote: list[int]
     local: list[int]
     owner: str | None
     """The sequence that waits for it, or None once it is abandoned."""
     ranks: set[int]
-    """Those on which it has yet to end."""
+    """The ranks on which it has yet to end."""
+    deadline: ProgressDeadline
+    """It runs from the posting. The end of an older read from that peer restarts it, since reads queue."""
 
 
 class Reads:
-    def __init__(
-        self, ledger: Ledger, ids: Iterator[int], ranks: int, blocks_per_read: int, timeout: float
-    ) -> None:
+    def __init__(self, pool: BlockPool, ids: Iterator[int], limits: Limits) -> None:
         self.silent_ranks: set[int] = set()
-        """Of this worker. What they hold up is no peer's fault."""
-        self._ranks = ranks
-        self._ledger = ledger
-        self._blocks_per_read = blocks_per_read
-        self._timeout = timeout
+        """These ranks of this worker have fallen silent. What they hold up is no peer's fault."""
+        self._pool = pool
         self._ids = ids
-        self._pending: dict[int, Read] = {}
+        self._limits = limits
+        self._pending: dict[int, Read] = {}  # oldest first
         self._by_owner: dict[str, set[int]] = {}
-        # Reads from one peer queue behind each other, so the end of any is progress for all.
-        self._clocks: dict[str, ProgressDeadline] = {}
-        self._per_peer: Counter[str] = Counter()
 
     def __len__(self) -> int:
         return len(self._pending)
 
-    def start(self, owner: str, peer: Peer, remote: list[int], local: list[int], now: float) -> list[Read]:
+    def start(
+        self, owner: str, peer: Peer, pools: list[Pool], remote: list[int], local: list[int], now: float
+    ) -> list[Read]:
         """Cuts a transfer into reads short enough that a slow link still shows progress."""
+        limits = self._limits
         reads = []
-        for first in range(0, len(local), self._blocks_per_read):
-            part = slice(first, first + self._blocks_per_read)
-            read = Read(next(self._ids), peer, remote[part], local[part], owner, set(range(self._ranks)))
+        for first in range(0, len(local), limits.blocks_per_read):
+            part = slice(first, first + limits.blocks_per_read)
+            deadline = ProgressDeadline(limits.peer_timeout, now)
+            ranks = set(range(limits.ranks))
+            read = Read(next(self._ids), peer, pools, remote[part], local[part], owner, ranks, deadline)
             self._pending[read.id] = read
             self._by_owner.setdefault(owner, set()).add(read.id)
-            self._per_peer[peer.incarnation] += 1
-            self._clocks.setdefault(peer.incarnation, ProgressDeadline(self._timeout, now))
             reads.append(read)
         return reads
 
     def end(self, read_id: int, rank: int, now: float) -> Read:
         """One rank's transport says that this read will write no more there."""
         read = self._pending[read_id]
-        peer = read.peer.incarnation
-        self._clocks[peer].progress(now)
+        for other in self._pending.values():
+            if other.id >= read_id and other.peer.incarnation == read.peer.incarnation:
+                other.deadline.progress(now)
         read.ranks.remove(rank)
         if read.ranks:
             return read
         del self._pending[read_id]
-        self._per_peer[peer] -= 1
-        if not self._per_peer[peer]:
-            del self._per_peer[peer], self._clocks[peer]
         if read.owner is None:
-            self._ledger.lift(read.local)
+            self._pool.lift(read.local)
         else:
             self._by_owner[read.owner].remove(read_id)
             if not self._by_owner[read.owner]:
@@ -82,9 +80,9 @@ class Reads:
         return next((read.peer for read in self._pending.values()), None)
 
     def rank_behind(self) -> int:
-        """The one with the most reads in flight."""
+        """Returns the rank with the most reads in flight."""
         counts = Counter(rank for read in self._pending.values() for rank in read.ranks)
-        return max(range(self._ranks), key=lambda rank: (rank in self.silent_ranks, counts[rank]))
+        return max(range(self._limits.ranks), key=lambda rank: (rank in self.silent_ranks, counts[rank]))
 
     def abandon(self, owner: str) -> list[int]:
         abandoned = sorted(self._by_owner.pop(owner, ()))
@@ -92,22 +90,26 @@ class Reads:
             read = self._pending[read_id]
             read.owner = None
             # Releasing a NIXL handle does not stop the read, so these blocks may still be written.
-            self._ledger.quarantine(read.local)
+            self._pool.quarantine(read.local)
         return abandoned
 
-    def stuck(self, now: float) -> dict[str, Peer]:
-        """The sequences whose peer has finished no read within the timeout."""
-        silent = {peer for peer, clock in self._clocks.items() if clock.expired(now)}
-        if not silent:
-            return {}
-        return {r.owner: r.peer for r in self._pending.values() if r.owner and r.peer.incarnation in silent}
+    def overdue(self, now: float) -> dict[str, Peer]:
+        """Returns the sequences that have a read past its deadline, each with the peer that it reads from."""
+        return {r.owner: r.peer for r in self._pending.values() if r.owner and r.deadline.expired(now)}
+
+    def will_free_blocks(self, now: float) -> bool:
+        """Says whether an abandoned read can still be expected to end."""
+        return any(read.owner is None and not read.deadline.expired(now) for read in self._pending.values())
 
     def quarantine(self, now: float) -> list[Quarantine]:
-        blocks: Counter[tuple[str, str]] = Counter()
+        by_peer: dict[str, Quarantine] = {}
         for read in self._pending.values():
             if read.owner is None and not read.ranks <= self.silent_ranks:
-                blocks[read.peer.name, read.peer.incarnation] += len(read.local)
-        return [
-            Quarantine(peer=name, incarnation=peer, blocks=n, silent_seconds=self._clocks[peer].silence(now))
-            for (name, peer), n in blocks.items()
-        ]
+                peer = read.peer
+                # A peer's oldest read is also the one that has been silent for longest.
+                silence = read.deadline.silence(now)
+                first = Quarantine(
+                    peer=peer.name, incarnation=peer.incarnation, blocks=0, silent_seconds=silence
+                )
+                by_peer.setdefault(peer.incarnation, first).blocks += len(read.local)
+        return list(by_peer.values())

@@ -1,22 +1,48 @@
-"""One attempt at one choice, as a worker sees it."""
+"""One attempt at one choice, as a worker sees it.
 
+Prefill, decode and drafts follow one rule: the tokens that have KV catch up with those that are known. With
+steps in flight there are three marks, and `computed_tokens <= scheduled_tokens <= planned_length`.
+"""
+
+import functools
+from concurrent.futures import Future
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Protocol
 
 from disagg_core.wire import Peer, Prefilled, Sampling, digest
+from disagg_worker.plan import SamplerSettings
 from disagg_worker.scheduling.drafter import Drafter
-from disagg_worker.scheduling.tally import Tally
+from disagg_worker.scheduling.token_counts import TokenCounts
+
+_KEPT_PROMPTS = 8  # whose hashes are kept, for the other choices of their requests
+
+
+class State(Enum):
+    WAITING = auto()
+    """It has no slot and no blocks. It has just arrived, or it was preempted."""
+    LOADING = auto()
+    """A connector is filling its blocks."""
+    RECEIVING = auto()
+    """A CTX owes it KV."""
+    RUNNING = auto()
+    """It gets rows in steps."""
+    LEASED = auto()
+    """Its prefill is done, and it keeps its blocks for GEN to read."""
+
+
+ADMITTED = (State.LOADING, State.RECEIVING, State.RUNNING, State.LEASED)
 
 
 class Matcher(Protocol):
-    """Where a generation stands in its grammar. It goes when the generation does."""
+    """Where a generation stands in its grammar. Nothing else may be called while masks are being made."""
 
     @property
     def error(self) -> str | None:
-        """Once set, it stays, and the masks mean nothing."""
+        """Once this is set it stays, and the masks mean nothing."""
 
-    def masks(self, drafts: list[int]) -> list[bytes]:
-        """What may come next, and after each draft for as long as they are allowed. It stays where it is."""
+    def start_masks(self, drafts: list[int]) -> Future[list[bytes]]:
+        """Finds, in the background, what may come next, and after each draft for as long as it is allowed."""
 
     def accept(self, token: int) -> bool:
         """Moves on by a token, and says whether that completes the text."""
@@ -24,44 +50,75 @@ class Matcher(Protocol):
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class Sequence:
-    """Prefill and decode follow one rule: the computed tokens catch up with the known ones."""
-
     id: str
     tokens: list[int]
+    state: State = State.WAITING
+    slot: int = -1
     blocks: list[int] = field(default_factory=list)
-    computed: int = 0
+    computed_tokens: int = 0
     """How many tokens have their KV in `blocks`."""
-    published: int = 0
+    scheduled_tokens: int = 0
+    """How many will have, once the steps in flight have landed."""
+    planned_length: int = 0
+    """How many need it. That includes a sample in flight, unless the sequence must end with that sample."""
+    mapped_blocks: int = 0
+    """How many of `blocks` the runner has in this slot's table."""
+    published_blocks: int = 0
     """How many of `blocks` the prefix cache has been told of."""
-    saved: int = 0
+    saved_blocks: int = 0
     """How many of `blocks` the connector has no need of."""
     hashes: list[bytes] = field(default_factory=list)
+    awaited_hash: bytes | None = None
+    """It waits for this block of its prompt, which another sequence is about to publish."""
+    deadline: float | None = None
+    """When to give up waiting for its first admission."""
     since: float = 0.0
     """When it arrived, was admitted or got its KV, whichever came last."""
     prefilled: Prefilled | None = field(default_factory=Prefilled)
-    """Gathered until the prompt is done, then reported once."""
+    """This is gathered until the prompt is done, and then reported once."""
+
+    @property
+    def in_flight(self) -> bool:
+        """Whether a step that has not landed writes to its blocks."""
+        return self.scheduled_tokens > self.computed_tokens
+
+    @property
+    def reusable_tokens(self) -> int:
+        """The most tokens whose KV may come from a cache."""
+        return len(self.tokens)
+
+    def may_outgrow(self, capacity: int) -> bool:
+        """Says whether it may come to need KV for more than this many tokens."""
+        return False
+
+    def resume_from(self, computed_tokens: int) -> None:
+        """Sets all three marks, for a sequence that has no row in flight."""
+        self.computed_tokens = computed_tokens
+        self.scheduled_tokens = computed_tokens
+        self.planned_length = len(self.tokens)
 
     def block_hashes(self, block_size: int) -> list[bytes]:
-        """One for each full block, covering all the tokens up to its end."""
-        for start in range(len(self.hashes) * block_size, len(self.tokens) - block_size + 1, block_size):
-            parent = self.hashes[-1] if self.hashes else b""
-            self.hashes.append(digest(self.tokens[start : start + block_size], parent))
-        return self.hashes
+        """Returns one for each full block, which covers all the tokens up to that block's end."""
+        if not self.hashes:
+            self.hashes = list(_prompt_hashes(tuple(self.tokens), block_size))
+        return _extend_hashes(self.hashes, self.tokens, block_size)
 
     def lap(self, now: float) -> float:
-        elapsed, self.since = now - self.since, now
+        elapsed = now - self.since
+        self.since = now
         return elapsed
 
     def end_prefill(self, now: float) -> Prefilled:
-        prefilled, self.prefilled = self.prefilled, None
+        prefilled = self.prefilled
         assert prefilled
+        self.prefilled = None
         prefilled.prefill += self.lap(now)
         return prefilled
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class Generation(Sequence):
-    """GEN's side: samples until a stop token, or until it has `max_length` tokens."""
+    """GEN's side. It samples until a stop token, or until it has `max_length` tokens."""
 
     max_length: int
     sampling: Sampling = field(default_factory=Sampling)
@@ -73,22 +130,34 @@ class Generation(Sequence):
     unscored: int = 0
     """How many tokens at the prompt's end have yet to have their logprobs reported."""
     matcher: Matcher | None = None
+    masks: Future[list[bytes]] | None = None
+    """The masks for its next token, once they have been asked for."""
     drafter: Drafter | None = None
-    tally: Tally | None = None
+    token_counts: TokenCounts | None = None
     source: Peer | None = None
-    """The CTX that owes it KV. Cleared once nothing is owed."""
+    """The CTX that owes it KV. It is cleared once nothing is owed."""
     local_tokens: int = 0
-    """With no more than this many to compute, it does without its source."""
-    offered: int = 0
+    """With no more than this many tokens to compute, it does without its source."""
+    offered_blocks: int = 0
     """How many of `blocks` are cached here, read or being read."""
     remote: Prefilled | None = None
-    """Came with CTX's last offer."""
-    plain: bool = field(init=False)
-    """Whether its tokens are drawn from the logits as they are, with no prompt to score."""
+    """What the prefill took on CTX, which comes with the last offer."""
+    has_processors: bool = field(init=False)
+    """Whether anything changes its logits before a draw."""
 
     def __post_init__(self) -> None:
-        held_back, sampling = self.min_length > len(self.tokens), self.sampling
-        self.plain = not (self.unscored or self.matcher or held_back or sampling.logit_bias or self.penalties)
+        holds_back_stops = self.min_length > len(self.tokens)
+        self.has_processors = bool(
+            self.matcher or holds_back_stops or self.sampling.logit_bias or self.penalties
+        )
+
+    @property
+    def reusable_tokens(self) -> int:
+        """Logits come only from tokens that are computed."""
+        return len(self.tokens) - 1 - self.unscored
+
+    def may_outgrow(self, capacity: int) -> bool:
+        return self.max_length - 1 > capacity
 
     @property
     def penalties(self) -> tuple[float, float, float] | None:
@@ -96,12 +165,27 @@ class Generation(Sequence):
         amounts = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
         return None if amounts == (1, 0, 0) else amounts
 
+    @property
+    def sampler_settings(self) -> SamplerSettings:
+        return SamplerSettings(*(getattr(self.sampling, name) for name in SamplerSettings._fields))
+
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class Prefill(Sequence):
-    """CTX's side: computes KV for all its tokens, samples none, and holds the blocks until it is removed."""
+    """CTX's side. It computes KV for all its tokens, samples none, and holds its blocks until removed."""
 
     first_block: int = 0
     """GEN needs no block before this one."""
-    leased: int = 0
+    leased_blocks: int = 0
     """How many of `blocks` are finished, and GEN's to read. It only grows."""
+
+
+@functools.lru_cache(_KEPT_PROMPTS)
+def _prompt_hashes(tokens: tuple[int, ...], block_size: int) -> tuple[bytes, ...]:
+    return tuple(_extend_hashes([], tokens, block_size))
+
+
+def _extend_hashes(hashes: list[bytes], tokens: list[int] | tuple[int, ...], block_size: int) -> list[bytes]:
+    for start in range(len(hashes) * block_size, len(tokens) - block_size + 1, block_size):
+        hashes.append(digest(tokens[start : start + block_size], hashes[-1] if hashes else b""))
+    return hashes

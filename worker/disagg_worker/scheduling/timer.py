@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import numpy as np
 
 from disagg_core.worker_status import GateResult, StepTimes
-from disagg_worker.scheduling.step import StepPlan
+from disagg_worker.scheduling.step import Step
 
 
 class BatchTimer:
@@ -17,8 +17,9 @@ class BatchTimer:
         self._seconds: list[float] = []
         self._tokens = 0
 
-    def stepped(self, plan: StepPlan, accepted_drafts: int, now: float) -> None:
-        if {row.id for row in plan.rows if row.draws == len(row.tokens)} == self.batch:
+    def stepped(self, step: Step, accepted_drafts: int, now: float) -> None:
+        void = step.dropped | step.unmasked
+        if {row.sequence.id for row in step.rows if row.is_decode and row.sequence not in void} == self.batch:
             self._seconds.append(now - self._last_step)
             self._tokens += len(self.batch) + accepted_drafts
         self._last_step = now

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from disagg_worker.connectors.interface import Access, Buffer, Connector, Load, Save
+from disagg_worker.kernels.kv_cache import KVCache
 from disagg_worker.transfer.interface import ConnectorCopy, Ended
 
 log = logging.getLogger(__name__)
@@ -40,18 +41,14 @@ class Guard:
     """Calls the connector on a thread of its own. The engine's thread keeps the deadlines."""
 
     def __init__(
-        self,
-        connector: Connector,
-        blocks: torch.Tensor,
-        heads: range,
-        timeout: float,
-        wake: Callable[[], None],
+        self, connector: Connector, cache: KVCache, timeout: float, wake: Callable[[], None]
     ) -> None:
         self.problem: str | None = None
         """Why the connector has been switched off."""
         self._connector, self._timeout, self._wake = connector, timeout, wake
-        self._blocks, self._suffix = blocks.flatten(1).view(torch.uint8), f"-{heads.start}-{heads.stop}"
-        self._stream = torch.cuda.Stream(blocks.device) if blocks.is_cuda else None
+        self._blocks = cache.data.flatten(1)
+        self._suffix = f"-{cache.group.heads.start}-{cache.group.heads.stop}"
+        self._stream = torch.cuda.Stream(cache.data.device) if cache.data.is_cuda else None
         self._entries: dict[int, _Entry] = {}  # oldest first
         self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._call_began: float | None = None
@@ -138,7 +135,7 @@ class Guard:
 
     def _run(self) -> None:
         while True:
-            # One that is shut stays until the engine's step ends, and there is nothing more to ask about it.
+            # One that is shut stays until the engine polls, and there is nothing more to ask about it.
             awaited = [entry for entry in list(self._entries.values()) if entry.access.open]
             pauses = [_POLL_SECONDS[entry.job.saving] for entry in awaited]
             with contextlib.suppress(queue.Empty):

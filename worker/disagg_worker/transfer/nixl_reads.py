@@ -16,6 +16,7 @@ import torch
 from nixl import _bindings as nixl
 
 from disagg_core.wire import Peer, Pool
+from disagg_worker.kernels.kv_cache import KVCache
 from disagg_worker.transfer.interface import Ended, RemoteRead
 
 log = logging.getLogger(__name__)
@@ -46,9 +47,9 @@ class _Read:
 class NixlReads:
     """Owns the agent, on one thread: it has no lock, and posting a read can block for the whole copy."""
 
-    def __init__(
-        self, incarnation: str, rank: int, blocks: torch.Tensor, heads: range, wake: Callable[[], None]
-    ) -> None:
+    def __init__(self, incarnation: str, rank: int, cache: KVCache, wake: Callable[[], None]) -> None:
+        blocks = cache.data
+        heads = cache.group.heads
         # The Python wrapper's progress thread spins a whole core, so the agent comes from the bindings.
         # The thread is needed: without it, a read from an idle CTX never finishes.
         config = nixl.nixlAgentConfig()

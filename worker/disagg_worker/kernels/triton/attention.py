@@ -66,6 +66,7 @@ def _prefill(
     out: tl.tensor,
     cache: tl.tensor,
     tables: tl.tensor,
+    slots: tl.tensor,
     lengths: tl.tensor,
     starts: tl.tensor,
     first_row: int,
@@ -96,7 +97,7 @@ def _prefill(
         peak = tl.full((QUERIES,), float("-inf"), tl.float32)
         total = tl.zeros((QUERIES,), tl.float32)
         cache += head // GROUP * HEAD_STRIDE
-        table = tables + row * table_stride
+        table = tables + tl.load(slots + row) * table_stride
         last = length - count + queries
         position = length - count + tile * QUERIES
         seen_by_all, end = position // KEYS * KEYS, tl.minimum(length, position + QUERIES)
@@ -118,6 +119,7 @@ def _decode(
     log_totals: tl.tensor,
     cache: tl.tensor,
     tables: tl.tensor,
+    slots: tl.tensor,
     lengths: tl.tensor,
     table_stride: int,
     SCALE: tl.constexpr,
@@ -143,8 +145,9 @@ def _decode(
     acc = tl.zeros((QUERIES, SIZE_TILE), tl.float32)
     peak = tl.full((QUERIES,), float("-inf"), tl.float32)
     total = tl.zeros((QUERIES,), tl.float32)
+    table = tables + tl.load(slots + row) * table_stride
     acc, peak, total = _attend(
-        q, acc, peak, total, cache + kv_head * HEAD_STRIDE, tables + row * table_stride,
+        q, acc, peak, total, cache + kv_head * HEAD_STRIDE, table,
         split * span, end, end - 1, SCALE, SIZE, SIZE_TILE, BLOCK, BLOCK_STRIDE, KEYS, True,
     )  # fmt: skip
     # A split with no keys keeps a peak of minus infinity, which gives it no weight in the merge.
@@ -191,13 +194,13 @@ def prefill(query: Tensor, out: Tensor, cache: Tensor, batch: Batch) -> Launch:
     """For the rows after the decodes. `cache` is one layer's."""
     shape = _shape(query, cache)
     queries, keys, warps, stages = _PREFILL_TILES[query.itemsize][max(64, shape["SIZE_TILE"])]
-    counts = batch.counts[batch.decodes :]
-    grid = (query.shape[1], triton.cdiv(int(counts.max()), queries), len(counts))
+    grid = (query.shape[1], triton.cdiv(batch.longest, queries), len(batch.slots) - batch.decodes)
     args = (
         query,
         out,
         cache,
         batch.tables,
+        batch.slots,
         batch.lengths,
         batch.starts,
         batch.decodes,
@@ -213,7 +216,16 @@ def decode(query: Tensor, partial: Tensor, log_totals: Tensor, cache: Tensor, ba
     keys, warps, stages = _DECODE_TILES[query.itemsize][max(64, shape["SIZE_TILE"])]
     queries = max(16, triton.next_power_of_2(shape["GROUP"]))  # the least that `tl.dot` takes
     grid = (batch.decodes, cache.shape[1], partial.shape[2])
-    args = (query, partial, log_totals, cache, batch.tables, batch.lengths, batch.tables.stride(0))
+    args = (
+        query,
+        partial,
+        log_totals,
+        cache,
+        batch.tables,
+        batch.slots,
+        batch.lengths,
+        batch.tables.stride(0),
+    )
     tiles = {"QUERIES": queries, "KEYS": keys, "num_warps": warps, "num_stages": stages}
     return Launch(_decode, grid, args, shape | tiles)
 

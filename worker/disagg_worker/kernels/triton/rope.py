@@ -44,7 +44,7 @@ def _rope_and_write(
     cache: tl.tensor,
     rope: tl.tensor,
     positions: tl.tensor,
-    slots: tl.tensor,
+    cache_indices: tl.tensor,
     query_norm: tl.tensor,
     key_norm: tl.tensor,
     eps: float,
@@ -62,8 +62,8 @@ def _rope_and_write(
     qkv += token * (HEADS + 2 * KV_HEADS) * SIZE
     query += token * HEADS * SIZE
     rope += tl.load(positions + token).to(tl.int64) * SIZE
-    slot = tl.load(slots + token).to(tl.int64)
-    cache += slot // BLOCK * KV_HEADS * HEAD_STRIDE + slot % BLOCK * SIZE
+    index = tl.load(cache_indices + token).to(tl.int64)
+    cache += index // BLOCK * KV_HEADS * HEAD_STRIDE + index % BLOCK * SIZE
     half: tl.constexpr = SIZE // 2
     half_tile: tl.constexpr = SIZE_TILE // 2
     _rotate(qkv, query, SIZE, rope, query_norm, eps, HEADS, HEAD_TILE, half, half_tile, NORM)
@@ -81,7 +81,7 @@ def rope_and_write(
     """Leaves the rotated queries in `query`. `cache` is one layer's."""
     tokens, heads, size = query.shape
     _, kv_heads, _, block_size, _ = cache.shape
-    args = (qkv, query, cache, rope, batch.positions, batch.slots, *(norm or (qkv, qkv, 0.0)))
+    args = (qkv, query, cache, rope, batch.positions, batch.cache_indices, *(norm or (qkv, qkv, 0.0)))
     options = {
         "HEADS": heads,
         "HEAD_TILE": triton.next_power_of_2(heads),

@@ -6,22 +6,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-class Tally(NamedTuple):
+class TokenCounts(NamedTuple):
     tokens: NDArray[np.int64]
-    """Sorted, and each once."""
+    """These are sorted, and each is here once."""
     counts: NDArray[np.int64]
     """How often each is in the output."""
     length: int
     """How much of the sequence has been counted."""
 
     @classmethod
-    def of(cls, tokens: list[int], prompt_length: int, *, with_prompt: bool) -> "Tally":
+    def of(cls, tokens: list[int], prompt_length: int, *, with_prompt: bool) -> "TokenCounts":
         first = 0 if with_prompt else prompt_length
         seen, order = np.unique(np.array(tokens[first:], np.int64), return_inverse=True)
         return cls(seen, np.bincount(order[prompt_length - first :], minlength=len(seen)), len(tokens))
 
-    def after(self, output: list[int]) -> "Tally":
-        """A new one, since a draft may be rejected."""
+    def after(self, output: list[int]) -> "TokenCounts":
+        """Returns new counts and leaves these as they are, since a draft may be rejected."""
         tokens, counts = self.tokens, self.counts.copy()
         for token in output:
             place = tokens.searchsorted(token)
@@ -29,4 +29,4 @@ class Tally(NamedTuple):
                 tokens = np.concatenate([tokens[:place], [token], tokens[place:]])
                 counts = np.concatenate([counts[:place], [0], counts[place:]])
             counts[place] += 1
-        return Tally(tokens, counts, self.length + len(output))
+        return TokenCounts(tokens, counts, self.length + len(output))

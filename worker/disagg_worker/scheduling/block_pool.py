@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from disagg_core.worker_status import Blocks
 
 
-class Ledger:
+class BlockPool:
     """A block is free, cached (unheld, but findable by its hash) or held.
 
     Only finished blocks are published or saved, and only those gain a second holder, so a block that is
@@ -29,7 +29,7 @@ class Ledger:
         return len(self._free) + len(self._cached)
 
     def find(self, hashes: Iterable[bytes]) -> list[int]:
-        """The blocks of the longest published prefix."""
+        """Returns the blocks of the longest published prefix."""
         blocks = []
         for block_hash in hashes:
             if (block := self._by_hash.get(block_hash)) is None:
@@ -37,10 +37,10 @@ class Ledger:
             blocks.append(block)
         return blocks
 
-    def reserve(self, count: int, prefix: Sequence[int] = ()) -> list[int] | None:
-        """`count` blocks, starting with a prefix that was just found, or None and no change."""
+    def reserve(self, count: int, prefix: Sequence[int] = (), spare: int = 0) -> list[int] | None:
+        """Returns `count` blocks that start with a prefix just found, if that leaves at least `spare`."""
         revived = sum(block in self._cached for block in prefix)
-        if count - len(prefix) > self.available - revived:
+        if count - len(prefix) > self.available - revived - spare:
             return None
         for block in prefix:
             self._cached.pop(block, None)
@@ -49,7 +49,7 @@ class Ledger:
         return blocks
 
     def hold(self, blocks: Sequence[int]) -> None:
-        """Until one more `release`."""
+        """Keeps the blocks until one more `release`."""
         for block in blocks:
             self._holders[block] += 1
 

@@ -1,0 +1,78 @@
+"""Each native kernel beside the reference, in every instruction set that this machine can run."""
+
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+
+from disagg_worker.kernels.native.backend import Format, NativeBackend
+from disagg_worker.kernels.native.build import AVX512_BF16, InstructionSet, instruction_sets
+from tests.support.engine import Stepper, load
+from tests.support.kernels import check_attention, check_pointwise, check_product, check_sampling
+from tests.support.models import prompt_of
+
+_HEADERS = shlex.quote(str(Path(__file__).parent / "emulated"))
+EMULATED = InstructionSet(
+    "emulated_avx512_bf16", f"-I{_HEADERS} -D__AVX512F__ -D__AVX512BF16__ -Wno-psabi -O1"
+)
+SETS = instruction_sets() + ([] if AVX512_BF16 in instruction_sets() else [EMULATED])
+DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+
+
+@pytest.fixture(scope="module", params=SETS, ids=lambda each: each.name)
+def backend(request):
+    return NativeBackend(request.param, threads=3)
+
+
+@DTYPES
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (7, 15), (64, 64), (99, 323), (576, 129)])
+def test_products_and_embeddings_match(backend, dtype, inputs, outputs):
+    for rows in (1, 2, 3, 4, 5, 6, 7, 13, 91, 185):
+        check_product(backend, "cpu", dtype, rows, inputs, outputs)
+
+
+def test_a_bfloat16_checkpoint_in_float32_takes_half_the_bytes_for_the_same_bits(backend):
+    check_product(backend, "cpu", torch.float32, 7, 99, 70, stored=torch.bfloat16)
+    matrix, x = torch.randn(128, 99).bfloat16().float(), torch.randn(7, 99)
+    narrow = backend.pack_matrix(matrix)
+    wide = backend.pack_matrix(torch.cat([matrix[:-1], matrix[-1:] * 1.001]))
+    assert (narrow.format, wide.format) == (Format.WIDENED_PAIRS, Format.FLOATS)
+    assert narrow.data.nbytes < 0.51 * wide.data.nbytes
+    assert torch.equal(backend.linear(x, narrow)[:, :-1], backend.linear(x, wide)[:, :-1])
+
+
+@DTYPES
+@pytest.mark.parametrize("width", [1, 15, 48, 99, 1536])
+def test_norm_and_activation_match(backend, dtype, width):
+    check_pointwise(backend, "cpu", dtype, width)
+
+
+@DTYPES
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "block_size", "normed"),
+    [
+        (9, 3, 64, 16, False),
+        (4, 2, 128, 16, True),
+        (2, 2, 22, 5, True),
+        (7, 1, 80, 1, False),
+        (2, 1, 256, 100, False),
+        (130, 1, 2, 7, False),
+    ],
+)
+def test_rope_and_attention_match_on_a_mixed_batch(backend, dtype, heads, kv_heads, size, block_size, normed):
+    spans = [(0, 1), (63, 1), (64, 1), (200, 1), (0, 17), (70, 3), (5, 1), (61, 131)]
+    check_attention(backend, "cpu", dtype, spans, heads, kv_heads, size, block_size, normed)
+
+
+@pytest.mark.parametrize("vocabulary", [2, 37, 320, 5003])
+def test_sampling_and_logprobs_match(backend, vocabulary):
+    check_sampling(backend, vocabulary)
+
+
+def test_a_model_is_exact_and_its_logprobs_do_not_depend_on_the_steps(backend, tiny, reference):
+    prompts = [prompt_of(length) for length in (1, 70, 131)]
+    reference.assert_all_exact(prompts, Stepper(load(tiny, backend)).generate(prompts, 6), 6)
+    model = load(tiny, backend, torch.bfloat16)
+    alone = [Stepper(model, chunk=256).answers([prompt], 6)[0] for prompt in prompts]
+    assert Stepper(model, chunk=7).answers(prompts, 6) == alone

@@ -1,0 +1,9 @@
+import pytest
+
+from disagg_worker.kernels.reference.backend import ReferenceBackend
+from tests.support.engine import native
+
+
+@pytest.fixture(params=["native", "torch"])
+def backend(request):
+    return native() if request.param == "native" else ReferenceBackend()

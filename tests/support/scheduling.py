@@ -1,0 +1,116 @@
+"""A real scheduler, with a stand-in for the runner that checks what it finds in each block.
+
+A place in a block holds the tokens up to it, as real KV depends on them. Like the runner, the stand-in knows
+nothing but plans. So a step that finds anything else in its blocks has been given wrong KV.
+"""
+
+import zlib
+from collections import defaultdict, deque
+
+from disagg_core.wire import Peer
+from disagg_worker.plan import LAST_SAMPLE, StepResult
+from disagg_worker.scheduling.limits import Limits
+from disagg_worker.scheduling.scheduler import Scheduler
+
+CTX = Peer("ctx-0", "", "ctx's incarnation")
+
+
+def limits_of(**changes):
+    usual = {"blocks": 64, "block_size": 16, "max_length": 4096, "vocab_size": 1000}
+    return Limits(**usual | {"max_batch_size": 256, "max_batch_tokens": 512} | changes)
+
+
+def extended(history, token):
+    """A history stands for all the tokens up to a place."""
+    return zlib.crc32(token.to_bytes(4), history)
+
+
+def history_of(tokens):
+    history = 1
+    for token in tokens:
+        history = extended(history, token)
+    return history
+
+
+def sampled_after(history, vocab_size):
+    return history // 7 % vocab_size
+
+
+class Rank:
+    def __init__(self, limits):
+        self.memory = [[None] * limits.block_size for _ in range(limits.blocks)]
+        self._limits, self._tables, self._last_samples = limits, defaultdict(dict), {}
+
+    def forward(self, plan, trusted):
+        """Returns the samples. `trusted` says for each row whether its KV is to be checked."""
+        size, tokens, samples = self._limits.block_size, iter(plan.tokens.tolist()), []
+        for slot, index, block in plan.new_blocks.tolist():
+            self._tables[slot][index] = block
+        rows = zip(plan.slots.tolist(), plan.starts.tolist(), plan.counts, plan.samples, trusted, strict=True)
+        for slot, start, count, sample_count, known in rows:
+            table, history = self._tables[slot], 1
+            for place in range(start + count):
+                block = self.memory[table[place // size]]
+                if place >= start:
+                    token = next(tokens)
+                    history = extended(history, self._last_samples[slot] if token == LAST_SAMPLE else token)
+                    block[place % size] = history
+                elif known is not None:
+                    history = extended(history, known[place])
+                    assert block[place % size] == history, "wrong KV"
+                if place >= start + count - sample_count:
+                    samples.append(sampled_after(history, self._limits.vocab_size))
+            if sample_count:
+                self._last_samples[slot] = samples[-1]
+        return samples
+
+
+class Worker:
+    """A step touches memory only as it lands, which is the last moment that a real one may."""
+
+    def __init__(self, limits, name="gen-0", hooks=None, checks_kv=True):
+        self.peer = Peer(name, name, name)
+        self.scheduler = Scheduler(name, limits, hooks)
+        self.ranks = [Rank(limits) for _ in range(limits.ranks)]
+        self.plans, self.events, self.reads = deque(), [], []
+        self._checks_kv, self._is_sampling = checks_kv, False
+
+    def launch(self, now=0):
+        """Admits, and launches as the engine's pipeline does. Returns the oldest plan in flight."""
+        self.scheduler.admit(now)
+        while True:
+            if len(self.plans) == 1 and not self._is_sampling:
+                self.scheduler.start_sampling().finish()
+                self._is_sampling = True
+            if len(self.plans) == 2 or not (plan := self.scheduler.plan(now)):
+                break
+            self.plans.append(plan)
+        self.collect()
+        return self.plans[0] if self.plans else None
+
+    def land(self, now=0):
+        if self._is_sampling:
+            plan, rows = self.plans.popleft(), self.scheduler.steps[0].rows
+            known = [row.sequence.tokens if self._checks_kv else None for row in rows]
+            samples = [rank.forward(plan, known) for rank in self.ranks]
+            self.scheduler.land(StepResult(samples[0]), now)
+            self._is_sampling = False
+            self.collect()
+
+    def step(self, now=0):
+        plan = self.launch(now)
+        self.land(now)
+        return plan
+
+    def run(self, now=0):
+        while self.step(now):
+            pass
+
+    def collect(self):
+        output = self.scheduler.take_output()
+        self.events += output.events
+        self.reads += output.reads
+
+    def said(self, kind, name=None):
+        self.collect()
+        return [(who, event) for who, event in self.events if isinstance(event, kind) and name in (None, who)]

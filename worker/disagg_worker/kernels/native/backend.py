@@ -1,0 +1,160 @@
+"""The native kernels as a back end.
+
+Weights and KV have the model's dtype. Activations and logits are float32, which costs little: they stay in
+cache, while weights and KV come from memory. Every result is independent of the rest of the batch and of
+the number of threads, bit for bit.
+"""
+
+import ctypes
+import math
+from collections import OrderedDict
+from collections.abc import Callable
+from enum import IntEnum
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from disagg_worker.kernels.interface import Batch, Forward, HeadNorm, Weight
+from disagg_worker.kernels.native.build import InstructionSet, load_library
+from disagg_worker.kernels.native.calls import Argument, Calls, Recording
+
+DTYPES = (torch.bfloat16, torch.float32)
+_KEPT_RECORDINGS = 512
+
+
+class Format(IntEnum):
+    """tile.h says what these mean."""
+
+    FLOATS = 0
+    WIDENED_PAIRS = 1
+    PAIRS = 2
+
+
+class NativeBackend:
+    name = "native"
+
+    def __init__(self, instruction_set: InstructionSet, threads: int) -> None:
+        """Raises BuildError if the kernels cannot be compiled."""
+        library = load_library(instruction_set)
+        self._panel = ctypes.c_int.in_dll(library, "panel_columns").value
+        self._strip = ctypes.c_int.in_dll(library, "strip_columns").value
+        self._multiplies_pairs = bool(ctypes.c_int.in_dll(library, "multiplies_pairs").value)
+        self._scratch_multiple = ctypes.c_int.in_dll(library, "scratch_multiple").value
+        self._threads = threads
+        self._calls = Calls(library, threads)
+
+    def pack_matrix(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
+        """product.c has the layout."""
+        outputs, inputs = matrix.shape
+        padding = -outputs % self._strip
+        narrow = matrix.bfloat16()
+        if matrix.dtype == torch.bfloat16 and self._multiplies_pairs:
+            chosen = Format.PAIRS
+        elif torch.equal(narrow.to(matrix.dtype), matrix):
+            # Most checkpoints are bfloat16. Served in float32, they give the same bits from half the bytes.
+            chosen = Format.WIDENED_PAIRS
+        else:
+            chosen = Format.FLOATS
+        numbers = matrix if chosen is Format.FLOATS else F.pad(narrow, (0, inputs % 2))
+        words = F.pad(numbers, (0, 0, 0, padding)).view(torch.int32)
+        return Weight(
+            data=words.unflatten(0, (-1, 2, self._panel)).permute(1, 0, 3, 2).contiguous(),
+            bias=None if bias is None else F.pad(bias.float(), (0, padding)),
+            outputs=outputs,
+            inputs=inputs,
+            format=chosen,
+        )
+
+    def pack_vector(self, vector: Tensor) -> Tensor:
+        return vector.float()
+
+    def embed(self, tokens: Tensor, table: Weight, own: range | None = None) -> Tensor:
+        out = self._calls.new(len(tokens), table.inputs)
+        self._calls.call("embed", *_weight(table), tokens, out, len(tokens), own.start if own else 0)
+        return out
+
+    def linear(self, x: Tensor, weight: Weight) -> Tensor:
+        rows = len(x)
+        if weight.format == Format.PAIRS:
+            pairs = self._calls.new(rows, math.ceil(weight.inputs / 2))
+            self._calls.call("narrow_rows", x, pairs, rows, weight.inputs)
+            x = pairs
+        out = self._calls.new(rows, weight.outputs)
+        self._calls.call("product", *_weight(weight), weight.bias, x, out, rows)
+        return out
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, update: Tensor | None = None) -> Tensor:
+        out = self._calls.new(*x.shape)
+        self._calls.call("rms_norm", x, update, weight, out, *x.shape, float(eps))
+        return out
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        out = self._calls.new(len(gate_up), gate_up.shape[1] // 2)
+        self._calls.call("silu_mul", gate_up, out, *out.shape)
+        return out
+
+    def rope_and_write(
+        self, qkv: Tensor, cache: Tensor, batch: Batch, rope: Tensor, norm: HeadNorm | None
+    ) -> Tensor:
+        tokens, all_heads, head_size = qkv.shape
+        heads = all_heads - 2 * cache.shape[1]
+        query = self._calls.new(tokens, heads, head_size)
+        places = (rope, batch.positions, batch.cache_indices)
+        norms = (norm.query, norm.key, float(norm.eps)) if norm else (None, None, 0.0)
+        self._calls.call("rope_and_write", *_cache(cache), qkv, query, *places, tokens, heads, *norms)
+        return query
+
+    def attention(self, query: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+        _, heads, head_size = query.shape
+        out = self._calls.new(*query.shape)
+        tables = (batch.tables, batch.tables.stride(0))
+        rows = (batch.slots, batch.lengths, batch.starts, len(batch.slots))
+        self._calls.call("attention", *_cache(cache), query, out, *tables, *rows, heads, head_size**-0.5)
+        return out
+
+    def sample(self, scores: Tensor, settings: NDArray[np.float32], keys: NDArray[np.int32]) -> Tensor:
+        rows, vocabulary = scores.shape
+        tokens = torch.empty(rows, dtype=torch.int64)
+        size = vocabulary + -vocabulary % self._scratch_multiple
+        scratch = torch.empty(self._threads, 2, size)
+        given = (scores.contiguous(), torch.from_numpy(settings), torch.from_numpy(keys))
+        self._calls.call("sample", *given, tokens, rows, vocabulary, scratch, size)
+        return tokens
+
+    def logprobs(self, logits: Tensor, tokens: Tensor, alternatives: int) -> tuple[Tensor, Tensor]:
+        ids = torch.empty(len(logits), 1 + alternatives, dtype=torch.int64)
+        values = torch.empty(ids.shape)
+        self._calls.call("logprobs", logits.contiguous(), tokens, ids, values, *logits.shape, alternatives)
+        return ids, values
+
+    def in_order(self, action: Callable[[Tensor], None], x: Tensor) -> None:
+        self._calls.in_order(action, x)
+
+    def replayable(self, forward: Forward) -> Forward:
+        recordings: OrderedDict[tuple[int, int], Recording] = OrderedDict()  # least recently used first
+
+        def replay(batch: Batch) -> Tensor:
+            size = batch.tokens.shape[0], batch.slots.shape[0]
+            if size not in recordings:
+                recordings[size] = self._calls.record(lambda: forward(batch))
+            recordings.move_to_end(size)
+            if len(recordings) > _KEPT_RECORDINGS:
+                recordings.popitem(last=False)
+            return recordings[size].replay()
+
+        return replay
+
+
+def _weight(weight: Weight) -> tuple[Argument, ...]:
+    """Returns the fields of `struct weight`."""
+    return weight.data, weight.format, weight.outputs, weight.inputs
+
+
+def _cache(cache: Tensor) -> tuple[Argument, ...]:
+    """Returns the fields of `struct cache`."""
+    _, kv_heads, _, block_size, head_size = cache.shape
+    strides = (cache.stride(0) * cache.itemsize, cache.stride(1) * cache.itemsize)
+    return cache, *strides, kv_heads, block_size, head_size, cache.itemsize

@@ -1,0 +1,218 @@
+// Causal, grouped-query attention over the paged cache, for prefill, decode and drafts alike.
+//
+// A piece is up to QUERIES queries of one row that share a KV head. It walks the row's blocks in tiles of
+// KEYS keys, and folds each tile into a running softmax. Tiles begin at multiples of KEYS, and a key that
+// a query may not see adds exactly nothing to it. So a query's result has the same bits however its
+// sequence was cut into steps.
+//
+// No copy of a sequence is gathered. Only the tile in hand is laid out for `multiply_strip`, on the stack.
+#include "cache.h"
+#include "pool.h"
+#include "tile.h"
+
+enum { QUERIES = 120, KEYS = 64 };
+
+struct attention {
+  struct cache cache;
+  const float *query;  // [tokens][heads][head size]
+  float *out;
+  const int32_t *tables;  // [slots][table stride]
+  int64_t table_stride;
+  const int32_t *slots, *lengths, *starts;  // by row
+  int64_t rows, heads;
+  double scale;
+};
+
+// The running softmax of a piece's queries.
+struct softmax {
+  float peaks[QUERIES];
+  floats totals[QUERIES];                // the sum of each query's weights, lane by lane
+  float sums[QUERIES * MAX_HEAD_SIZE];  // the weighted values, each padded to whole strips
+};
+
+typedef uint32_t quad __attribute__((vector_size(16)));
+#if defined(__clang__)
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (quad){__VA_ARGS__})
+#endif
+
+// Lays four keys out as four neighbouring columns of a panel.
+INLINE void transpose_four(uint32_t *columns, const char *const keys[4], int64_t key_words) {
+  int64_t word = 0;
+  for (; word + 4 <= key_words; word += 4) {
+    quad in[4];
+    for (int key = 0; key < 4; key++) memcpy(&in[key], keys[key] + 4 * word, sizeof(quad));
+    quad low01 = SHUFFLE(in[0], in[1], 0, 4, 1, 5), high01 = SHUFFLE(in[0], in[1], 2, 6, 3, 7);
+    quad low23 = SHUFFLE(in[2], in[3], 0, 4, 1, 5), high23 = SHUFFLE(in[2], in[3], 2, 6, 3, 7);
+    quad out[4] = {SHUFFLE(low01, low23, 0, 1, 4, 5), SHUFFLE(low01, low23, 2, 3, 6, 7),
+                   SHUFFLE(high01, high23, 0, 1, 4, 5), SHUFFLE(high01, high23, 2, 3, 6, 7)};
+    for (int row = 0; row < 4; row++) memcpy(columns + (word + row) * PANEL, &out[row], sizeof(quad));
+  }
+  for (; word < key_words; word++)
+    for (int key = 0; key < 4; key++) memcpy(columns + word * PANEL + key, keys[key] + 4 * word, 4);
+}
+
+// Finds a tile's keys, and starts to fetch them and their values. The last one stands in for those that
+// the row does not have, since memory that was never written may hold a NaN.
+static void locate(const char *keys[KEYS], const struct cache *cache, const int32_t *table, int64_t kv_head,
+                   int64_t first, int64_t count) {
+  int64_t block = first / cache->block_size, offset = first % cache->block_size;
+  for (int64_t key = 0; key < count; key++) {
+    keys[key] = key_at(cache, table[block], kv_head, offset);
+    for (int64_t byte = 0; byte < cache->head_size * cache->number_bytes; byte += 64) {
+      __builtin_prefetch(keys[key] + byte, 0, 2);
+      __builtin_prefetch(keys[key] + value_distance(cache) + byte, 0, 2);
+    }
+    if (++offset == cache->block_size) {
+      block++;
+      offset = 0;
+    }
+  }
+  for (int64_t key = count; key < KEYS; key++) keys[key] = keys[count - 1];
+}
+
+static void score(float scores[][KEYS], const float *queries, int64_t query_count, const char *const *keys,
+                  int64_t key_count, const struct cache *cache) {
+  const int64_t key_words = cache->head_size * cache->number_bytes / 4;
+  _Alignas(64) uint32_t strip[STRIP * MAX_HEAD_SIZE];
+  for (int64_t first = 0; first < key_count; first += STRIP) {
+    for (int key = 0; key < STRIP; key += 4)
+      transpose_four(strip + key / PANEL * PANEL * key_words + key % PANEL, keys + first + key, key_words);
+    multiply_strip(&(struct strip_product){
+        .format = cache->number_bytes == sizeof(float) ? FLOATS : WIDENED_PAIRS,
+        .rows = query_count,
+        .depth = cache->head_size,
+        .left = queries,
+        .left_stride = cache->head_size,
+        .right = strip,
+        .right_stride = PANEL,
+        .panel_stride = PANEL * key_words,
+        .out = scores[0] + first,
+        .out_stride = KEYS,
+    });
+  }
+}
+
+// Turns one query's scores into weights, of which the first `visible` count, and rescales its sums.
+static void weigh(struct softmax *softmax, int64_t query, float *scores, int64_t visible, int64_t padded) {
+  if (visible < KEYS)
+    for (int key = 0; key < KEYS; key += LANES)
+      store(scores + key, choose(lane_numbers() + key < (int32_t)visible, load(scores + key), splat(-INFINITY)));
+  floats peaks = splat(softmax->peaks[query]);
+  for (int key = 0; key < KEYS; key += LANES) peaks = larger(load(scores + key), peaks);
+  if (any(peaks > softmax->peaks[query])) {
+    float peak = largest_lane(peaks), *sums = softmax->sums + query * padded;
+    floats decay = exponential(splat(softmax->peaks[query] - peak));
+    for (int64_t index = 0; index < padded; index += LANES) store(sums + index, load(sums + index) * decay);
+    softmax->totals[query] *= decay;
+    softmax->peaks[query] = peak;
+  }
+  floats total = softmax->totals[query], peak = splat(softmax->peaks[query]);
+  for (int key = 0; key < KEYS; key += LANES) {
+    floats weights = exponential(load(scores + key) - peak);
+    store(scores + key, weights);
+    total += weights;
+  }
+  softmax->totals[query] = total;
+}
+
+static void add_values(float *sums, float weights[][KEYS], int64_t query_count, const char *const *keys,
+                       int64_t key_count, const struct cache *cache, int64_t padded) {
+  _Alignas(64) float strip[KEYS][STRIP];
+  for (int64_t first = 0; first < padded; first += STRIP) {
+    const int64_t columns = least(STRIP, cache->head_size - first);
+    const int64_t distance = value_distance(cache) + first * cache->number_bytes;
+    if (columns < STRIP) memset(strip, 0, sizeof strip);
+    for (int64_t key = 0; key < key_count; key++) {
+      const void *value = keys[key] + distance;
+      if (cache->number_bytes == sizeof(float))
+        for (int64_t index = 0; index < columns; index++) strip[key][index] = ((const float *)value)[index];
+      else
+        for (int64_t index = 0; index < columns; index++)
+          strip[key][index] = widen(((const bfloat16 *)value)[index]);
+    }
+    multiply_strip(&(struct strip_product){
+        .format = FLOATS,
+        .rows = query_count,
+        .depth = key_count,
+        .left = weights,
+        .left_stride = KEYS,
+        .right = (const uint32_t *)strip,
+        .right_stride = STRIP,
+        .panel_stride = PANEL,
+        .start = sums + first,
+        .start_stride = padded,
+        .out = sums + first,
+        .out_stride = padded,
+    });
+  }
+}
+
+// Numbers a KV head's pieces so that every row has enough of them, and at most one too many.
+INLINE int64_t first_piece_of(const struct attention *a, int64_t row) {
+  return a->starts[row] * (a->heads / a->cache.kv_heads) / QUERIES + row;
+}
+
+static int64_t row_of(const struct attention *a, int64_t piece) {
+  int64_t low = 0, high = a->rows;
+  while (high - low > 1) {
+    int64_t middle = (low + high) / 2;
+    *(first_piece_of(a, middle) <= piece ? &low : &high) = middle;
+  }
+  return low;
+}
+
+// A row's queries are numbered token by token, and within a token by the heads that share the KV head.
+static void attend(const struct attention *a, int64_t row, int64_t kv_head, int64_t first, int64_t count) {
+  const struct cache *cache = &a->cache;
+  const int64_t size = cache->head_size, padded = divide_up(size, STRIP) * STRIP;
+  const int64_t group = a->heads / cache->kv_heads;
+  const int64_t first_position = a->lengths[row] - (a->starts[row + 1] - a->starts[row]);
+  const float scale = a->scale;
+  _Alignas(64) float queries[QUERIES * MAX_HEAD_SIZE], scores[QUERIES][KEYS];
+  int64_t offsets[QUERIES], positions[QUERIES];
+  struct softmax softmax;
+  for (int64_t query = 0; query < count; query++) {
+    int64_t token = (first + query) / group, head = kv_head * group + (first + query) % group;
+    offsets[query] = ((a->starts[row] + token) * a->heads + head) * size;
+    positions[query] = first_position + token;
+    for (int64_t index = 0; index < size; index++)
+      queries[query * size + index] = a->query[offsets[query] + index] * scale;
+    softmax.peaks[query] = -INFINITY;
+    softmax.totals[query] = splat(0);
+  }
+  memset(softmax.sums, 0, count * padded * sizeof(float));
+
+  const int32_t *table = a->tables + a->slots[row] * a->table_stride;
+  const int64_t length = positions[count - 1] + 1;
+  const char *tiles[2][KEYS];
+  locate(tiles[0], cache, table, kv_head, 0, least(KEYS, length));
+  for (int64_t key = 0; key < length; key += KEYS) {
+    const char **keys = tiles[key / KEYS % 2], **next_keys = tiles[1 - key / KEYS % 2];
+    int64_t key_count = least(KEYS, length - key), next = key + KEYS;
+    if (next < length) locate(next_keys, cache, table, kv_head, next, least(KEYS, length - next));
+    score(scores, queries, count, keys, key_count, cache);
+    for (int64_t query = 0; query < count; query++)
+      weigh(&softmax, query, scores[query], positions[query] + 1 - key, padded);
+    add_values(softmax.sums, scores, count, keys, key_count, cache, padded);
+  }
+
+  for (int64_t query = 0; query < count; query++) {
+    float total = sum_of_lanes(softmax.totals[query]), *out = a->out + offsets[query];
+    for (int64_t index = 0; index < size; index++) out[index] = softmax.sums[query * padded + index] / total;
+  }
+}
+
+static void attention_piece(const void *arguments, int64_t piece, int thread) {
+  (void)thread;
+  const struct attention *a = arguments;
+  int64_t per_head = first_piece_of(a, a->rows), row = row_of(a, piece % per_head);
+  int64_t first = (piece % per_head - first_piece_of(a, row)) * QUERIES;
+  int64_t queries = (a->starts[row + 1] - a->starts[row]) * (a->heads / a->cache.kv_heads);
+  if (first < queries) attend(a, row, piece / per_head, first, least(QUERIES, queries - first));
+}
+
+EXPORT void attention(struct pool *pool, const struct attention *a) {
+  run_pieces(pool, attention_piece, a, first_piece_of(a, a->rows) * a->cache.kv_heads);
+}

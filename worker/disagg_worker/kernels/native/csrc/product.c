@@ -1,0 +1,113 @@
+// Products with a packed weight, and looking up its rows as embeddings.
+//
+// A packed weight is [first or second panel][strips][words of an output's inputs][PANEL], padded with zeros
+// to whole strips. So a thread reads two unbroken streams, which a core does faster than one.
+#include "pool.h"
+#include "tile.h"
+
+enum { PIECE_ROWS = 90 };  // few enough that their inputs stay in cache from one strip to the next
+
+EXPORT const int panel_columns = PANEL;
+EXPORT const int strip_columns = STRIP;
+EXPORT const int multiplies_pairs = MULTIPLIES_PAIRS;
+
+struct weight {
+  const uint32_t *data;
+  int64_t format, outputs, inputs;
+};
+
+INLINE int64_t words_per_output(const struct weight *weight) {
+  return weight->format == FLOATS ? weight->inputs : divide_up(weight->inputs, 2);
+}
+
+struct product {
+  struct weight weight;
+  const float *bias;  // padded like the weight, or NULL
+  const void *x;      // floats, but from `narrow_rows` if the format is PAIRS
+  float *out;
+  int64_t rows;
+};
+
+static void product_piece(const void *arguments, int64_t piece, int thread) {
+  (void)thread;
+  const struct product *a = arguments;
+  const struct weight *weight = &a->weight;
+  int64_t strips = divide_up(weight->outputs, STRIP), blocks = divide_up(a->rows, PIECE_ROWS);
+  int64_t strip = piece % strips, block = piece / strips;
+  int64_t first_row = a->rows * block / blocks, rows = a->rows * (block + 1) / blocks - first_row;
+  int64_t depth = words_per_output(weight), x_stride = weight->format == PAIRS ? depth : weight->inputs;
+  int64_t columns = least(STRIP, weight->outputs - strip * STRIP);
+  float *out = a->out + first_row * weight->outputs + strip * STRIP;
+  float ragged[PIECE_ROWS][STRIP];
+  multiply_strip(&(struct strip_product){
+      .format = weight->format,
+      .rows = rows,
+      .depth = weight->inputs,
+      .left = (const float *)a->x + first_row * x_stride,
+      .left_stride = x_stride,
+      .right = weight->data + strip * PANEL * depth,
+      .right_stride = PANEL,
+      .panel_stride = strips * PANEL * depth,
+      .start = a->bias ? a->bias + strip * STRIP : NULL,
+      .out = columns == STRIP ? out : ragged[0],
+      .out_stride = columns == STRIP ? weight->outputs : STRIP,
+      .streams = true,
+  });
+  if (columns < STRIP)
+    for (int64_t row = 0; row < rows; row++)
+      memcpy(out + row * weight->outputs, ragged[row], columns * sizeof(float));
+}
+
+EXPORT void product(struct pool *pool, const struct product *a) {
+  run_pieces(pool, product_piece, a, divide_up(a->weight.outputs, STRIP) * divide_up(a->rows, PIECE_ROWS));
+}
+
+struct narrow_rows {
+  const float *x;
+  bfloat16 *out;  // each row is padded with a zero to whole pairs
+  int64_t rows, width;
+};
+
+static void narrow_piece(const void *arguments, int64_t row, int thread) {
+  (void)thread;
+  const struct narrow_rows *a = arguments;
+  const int64_t width = a->width;
+  const float *x = a->x + row * width;
+  bfloat16 *out = a->out + row * (width + width % 2);
+  for (int64_t index = 0; index < width; index++) out[index] = narrow(x[index]);
+  if (width % 2) out[width] = 0;
+}
+
+EXPORT void narrow_rows(struct pool *pool, const struct narrow_rows *a) {
+  run_pieces(pool, narrow_piece, a, a->rows);
+}
+
+struct embed {
+  struct weight weight;
+  const int32_t *tokens;
+  float *out;
+  int64_t count;
+  int64_t first_token;  // the one in the weight's first row. A token that it lacks gets zeros.
+};
+
+static void embed_piece(const void *arguments, int64_t index, int thread) {
+  (void)thread;
+  const struct embed *a = arguments;
+  const struct weight *weight = &a->weight;
+  int64_t row = a->tokens[index] - a->first_token;
+  float *out = a->out + index * weight->inputs;
+  if (row < 0 || row >= weight->outputs) {
+    memset(out, 0, weight->inputs * sizeof(float));
+    return;
+  }
+  int64_t panel = row / PANEL % 2 * divide_up(weight->outputs, STRIP) + row / STRIP;
+  const uint32_t *column = weight->data + panel * PANEL * words_per_output(weight) + row % PANEL;
+  for (int64_t input = 0; input < weight->inputs; input++) {
+    if (weight->format == FLOATS)
+      memcpy(out + input, column + input * PANEL, sizeof(float));
+    else
+      out[input] = widen(column[input / 2 * PANEL] >> input % 2 * 16);
+  }
+}
+
+EXPORT void embed(struct pool *pool, const struct embed *a) { run_pieces(pool, embed_piece, a, a->count); }

@@ -1,0 +1,148 @@
+// Vectors of floats, as wide as the instruction set has them. Only this file knows which set that is.
+//
+// The build forbids the compiler to fuse or reorder arithmetic, so a result has exactly the roundings
+// that the source spells out, wherever a function is inlined.
+#pragma once
+
+#include <math.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#if defined(__AVX512F__)
+#include <immintrin.h>
+enum { LANES = 16, REGISTERS = 32 };
+#elif defined(__AVX2__)
+#include <immintrin.h>
+enum { LANES = 8, REGISTERS = 16 };
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+enum { LANES = 4, REGISTERS = 32 };
+#else
+enum { LANES = 4, REGISTERS = 16 };
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+#define EXPORT __attribute__((visibility("default")))
+
+typedef float floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t ints __attribute__((vector_size(4 * LANES)));
+typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+typedef uint16_t bfloat16;
+
+INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+INLINE floats load(const void *from) {
+  floats x;
+  memcpy(&x, from, sizeof x);
+  return x;
+}
+
+INLINE void store(void *to, floats x) { memcpy(to, &x, sizeof x); }
+
+INLINE floats splat(float x) { return x - (floats){0}; }
+
+// Loads a vector from a row that has `left` numbers to go. Lanes past its end get `filler`.
+INLINE floats load_some(const float *from, int64_t left, float filler) {
+  if (left >= LANES) return load(from);
+  floats x = splat(filler);
+  memcpy(&x, from, left * sizeof(float));
+  return x;
+}
+
+INLINE void store_some(float *to, int64_t left, floats x) {
+  if (left >= LANES)
+    store(to, x);
+  else
+    memcpy(to, &x, left * sizeof(float));
+}
+
+INLINE ints lane_numbers(void) {
+  ints numbers = {0};
+  for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
+  return numbers;
+}
+
+INLINE floats choose(ints condition, floats yes, floats no) {
+  return (floats)((condition & (ints)yes) | (~condition & (ints)no));
+}
+
+INLINE floats larger(floats a, floats b) { return choose(a > b, a, b); }
+
+INLINE bool any(ints condition) {
+  uint64_t parts[LANES / 2], all = 0;
+  memcpy(parts, &condition, sizeof parts);
+  for (int part = 0; part < LANES / 2; part++) all |= parts[part];
+  return all != 0;
+}
+
+INLINE float sum_of_lanes(floats x) {
+  float sum = 0;
+  for (int lane = 0; lane < LANES; lane++) sum += x[lane];
+  return sum;
+}
+
+INLINE float largest_lane(floats x) {
+  float largest = x[0];
+  for (int lane = 1; lane < LANES; lane++) largest = largest > x[lane] ? largest : x[lane];
+  return largest;
+}
+
+INLINE floats multiply_add(floats a, floats b, floats c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+// A word holds a pair of bfloat16 numbers, each of which is the upper half of a float.
+INLINE floats first_of_pairs(words pairs) { return (floats)(pairs << 16); }
+INLINE floats second_of_pairs(words pairs) { return (floats)(pairs & 0xffff0000u); }
+
+#if defined(__AVX512BF16__)
+#define MULTIPLIES_PAIRS 1
+INLINE floats multiply_add_pairs(words a, words b, floats c) {
+  return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b);
+}
+#else
+#define MULTIPLIES_PAIRS 0
+#endif
+
+INLINE float widen(bfloat16 x) {
+  uint32_t bits = (uint32_t)x << 16;
+  float wide;
+  memcpy(&wide, &bits, sizeof wide);
+  return wide;
+}
+
+// Rounds to the nearest, and a tie to the even one.
+INLINE bfloat16 narrow(float x) {
+  uint32_t bits;
+  memcpy(&bits, &x, sizeof bits);
+  return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+// Is exactly 1 at 0, and exactly 0 below -87. It stops growing at 88, and a NaN stays one.
+INLINE floats exponential(floats x) {
+  const float rounder = 0x1.8p23f;  // adding it leaves the nearest integer in a float's lowest bits
+  floats bounded = choose(x > 88.0f, splat(88.0f), x);
+  floats shifted = multiply_add(bounded, splat(1.44269504f), splat(rounder));
+  floats twos = shifted - rounder;
+  floats rest = multiply_add(twos, splat(-0.693359375f), bounded);  // ln 2, in two parts
+  rest = multiply_add(twos, splat(2.12194440e-4f), rest);
+  floats series = splat(1.0f / 720);
+  series = multiply_add(series, rest, splat(1.0f / 120));
+  series = multiply_add(series, rest, splat(1.0f / 24));
+  series = multiply_add(series, rest, splat(1.0f / 6));
+  series = multiply_add(series, rest, splat(0.5f));
+  series = multiply_add(series, rest, splat(1.0f));
+  series = multiply_add(series, rest, splat(1.0f));
+  floats power_of_two = (floats)(((words)shifted + 127) << 23);
+  return choose(x < -87.0f, splat(0), series * power_of_two);
+}

@@ -1,0 +1,33 @@
+"""Grouped-query attention with RoPE, over the paged cache."""
+
+from torch import Tensor
+
+from disagg_worker.kernels.interface import Batch, HeadNorm
+from disagg_worker.model.layers.context import Context
+from disagg_worker.model.layers.linear import ColumnParallelLinear, RowParallelLinear, Split
+from disagg_worker.model.layers.norm import RMSNorm
+
+
+class Attention:
+    def __init__(self, context: Context, name: str, rope: Tensor) -> None:
+        config = context.config
+        query = Split.of(config.heads, context.shard.part(config.heads), config.head_size)
+        kv = Split.of(config.kv_heads, context.shard.kv_heads(config.kv_heads), config.head_size)
+        projections = {f"{name}.q_proj": query, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
+        self._backend = context.backend
+        self._head_size = config.head_size
+        self._rope = rope
+        self._qkv = ColumnParallelLinear(context, config.hidden_size, projections, bias=config.qkv_bias)
+        self._norm = None
+        if config.head_norm:
+            query_norm = RMSNorm(context, f"{name}.q_norm", config.head_size)
+            key_norm = RMSNorm(context, f"{name}.k_norm", config.head_size)
+            self._norm = HeadNorm(query_norm.weight, key_norm.weight, config.norm_eps)
+        self._out = RowParallelLinear(
+            context, f"{name}.o_proj", query, config.hidden_size, bias=config.out_bias
+        )
+
+    def __call__(self, x: Tensor, batch: Batch, cache: Tensor) -> Tensor:
+        qkv = self._qkv(x).view(len(x), -1, self._head_size)
+        query = self._backend.rope_and_write(qkv, cache, batch, self._rope, self._norm)
+        return self._out(self._backend.attention(query, cache, batch).flatten(1))

@@ -1,0 +1,21 @@
+"""The gated MLP."""
+
+from torch import Tensor
+
+from disagg_worker.model.layers.context import Context
+from disagg_worker.model.layers.linear import ColumnParallelLinear, RowParallelLinear, Split
+
+
+class GatedMLP:
+    def __init__(self, context: Context, name: str) -> None:
+        config = context.config
+        inner = Split.of(config.intermediate_size, context.shard.part(config.intermediate_size))
+        projections = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
+        self._backend = context.backend
+        self._gate_up = ColumnParallelLinear(context, config.hidden_size, projections, bias=config.mlp_bias)
+        self._down = RowParallelLinear(
+            context, f"{name}.down_proj", inner, config.hidden_size, bias=config.mlp_bias
+        )
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._down(self._backend.silu_mul(self._gate_up(x)))

@@ -1,0 +1,50 @@
+"""Applying biases, penalties and masks to a step's logits. Each number is changed on its own."""
+
+import functools
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from disagg_worker.kernels.upload import upload
+from disagg_worker.plan import LogitsProcessors, Penalties
+
+
+def apply(processors: LogitsProcessors, logits: Tensor) -> Tensor:
+    """Returns new scores, and leaves the logits as they are."""
+    scores = logits.clone(memory_format=torch.contiguous_format)
+    if processors.biases:
+        rows, tokens, biases = (_on(scores, column) for column in zip(*processors.biases, strict=True))
+        scores.index_put_((rows, tokens), biases.float(), accumulate=True)
+    if processors.penalties:
+        _penalise(scores, processors.penalties)
+    if masks := processors.masks:
+        packed = _on(scores, np.frombuffer(bytearray().join(masks.values()), np.uint8))
+        unpacked = _bits(scores.device).index_select(0, packed.int()).view(len(masks), -1)
+        scores.index_add_(0, _on(scores, list(masks)), unpacked[:, : scores.shape[1]])
+    return scores
+
+
+def _penalise(scores: Tensor, penalties: list[Penalties]) -> None:
+    """Touches only the tokens that have occurred."""
+    rows, tokens, counts, *amounts = zip(*penalties, strict=True)
+    sizes = [len(each) for each in tokens]
+    token, count = (_on(scores, np.concatenate(column, dtype=np.int32)) for column in (tokens, counts))
+    owner = torch.repeat_interleave(_on(scores, sizes), output_size=len(token))
+    repetition, presence, frequency = (row[owner] for row in _on(scores, np.array(amounts, np.float32)))
+    place = _on(scores, rows)[owner] * scores.shape[1] + token
+    old = scores.view(-1)[place]
+    repeated = torch.where(old < 0, old * repetition, old / repetition)
+    scores.view(-1)[place] = repeated - frequency * count - presence * (count > 0)
+
+
+@functools.cache
+def _bits(device: torch.device) -> Tensor:
+    """Returns what each possible byte of a mask adds to its eight scores."""
+    allowed = torch.arange(256)[:, None] >> torch.arange(8) & 1
+    return allowed.float().log().to(device)
+
+
+def _on(scores: Tensor, values: ArrayLike) -> Tensor:
+    return upload(values, scores.device)

@@ -1,0 +1,25 @@
+"""What a family's file declares."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from disagg_worker.kernels.interface import Batch
+from disagg_worker.model.architecture import Architecture
+from disagg_worker.model.layers.context import Context
+
+
+class DecoderLayer(Protocol):
+    def __init__(self, context: Context, name: str, rope: Tensor) -> None: ...
+
+    def __call__(self, residual: Tensor, update: Tensor | None, batch: Batch, cache: Tensor) -> Tensor:
+        """Adds the last layer's `update` to the residual stream, and returns its own for the next to add."""
+
+
+class Family(NamedTuple):
+    class_name: str
+    """The name that config.json gives under `architectures`."""
+    read: Callable[[Any, int], Architecture]
+    """Takes transformers' config and the longest sequence, and refuses what is not implemented."""
+    layer: type[DecoderLayer]

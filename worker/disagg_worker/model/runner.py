@@ -1,0 +1,168 @@
+"""One rank's work for a step: the forward pass over the paged cache, and then the sampling.
+
+On a CPU each call returns when its work is done. On a GPU it only queues that work, and waits for nothing.
+"""
+
+import bisect
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from disagg_worker.kernels.kv_cache import KVCache
+from disagg_worker.kernels.upload import upload
+from disagg_worker.model.graphs import Capture, Replay, batch_buckets
+from disagg_worker.model.inputs import Inputs, Layout
+from disagg_worker.model.sampler import Sampler, TopLogprobs
+from disagg_worker.model.slots import Slots
+from disagg_worker.model.transformer import Transformer
+from disagg_worker.plan import Ints, LogitsProcessors, Logprobs, Plan, StepResult
+
+_LONGEST_REPLAYED_ROW = 16  # on average. Each token reads its row's KV again, which a prefill would not.
+_SCORED_AT_ONCE = 128  # logits are a vocabulary wide, so a prompt's are never held whole
+
+
+@dataclass(slots=True)
+class Forwarded:
+    """What a forward pass leaves for its sampling. Each sample has a row of logits, a slot and a position."""
+
+    logits: Tensor | None
+    slots: Ints
+    positions: Ints
+    scores: TopLogprobs | None
+    finished: torch.cuda.Event | None
+
+
+@dataclass(slots=True)
+class Sampled:
+    """A step's results, which a GPU may still be copying to the host."""
+
+    tokens: Tensor | None
+    logprobs: TopLogprobs | None
+    scores: TopLogprobs | None
+    finished: torch.cuda.Event | None
+
+    def result(self) -> StepResult:
+        """Waits for the step. Only then is its KV in memory."""
+        if self.finished:
+            self.finished.synchronize()
+        tokens = [] if self.tokens is None else self.tokens.tolist()
+        return StepResult(tokens, _as_lists(self.logprobs), _as_lists(self.scores))
+
+
+class Runner:
+    def __init__(
+        self,
+        model: Transformer,
+        blocks: int,
+        block_size: int,
+        max_rows: int,
+        max_tokens: int,
+        capture: Capture | None = None,
+    ) -> None:
+        self.model = model
+        self.block_size = block_size
+        self.max_rows = max_rows = min(max_rows, max_tokens)
+        # Padding rows have a slot and a block of their own, beyond those that the scheduler knows of.
+        self.padding_block = blocks
+        self._padding_slot = max_rows
+        whole = [KVCache.allocate(group, blocks + 1, block_size, model.device) for group in model.kv_groups]
+        self.caches = [KVCache(cache.group, cache.data[:blocks]) for cache in whole]
+        self._layer_caches = {layer: view for cache in whole for layer, view in cache.by_layer().items()}
+        self._slots = Slots(max_rows + 1, -(-model.max_length // block_size), model.device)
+        self._slots.tables[self._padding_slot] = self._slots.host_tables[self._padding_slot] = blocks
+        self._inputs = Inputs(self._slots, max_rows, max_tokens, block_size)
+        self._sampler = Sampler(model.backend, self._slots)
+        self._forward = model.backend.replayable(functools.partial(model.forward, caches=self._layer_caches))
+        self._buckets = batch_buckets(max_rows) if capture else []
+        self._graphs = self._capture_decodes(capture) if capture else {}
+
+    @torch.inference_mode()
+    def forward(self, plan: Plan) -> Forwarded:
+        self._slots.update(plan)
+        layout = Layout.of(plan)
+        hidden = self._hidden_states(layout)
+        scores = self._score(hidden, layout, plan.scored) if len(plan.scored) else None
+        # A row samples after its last tokens.
+        unsampled = (plan.counts - plan.samples).cumsum().repeat(plan.samples)
+        indices = unsampled + np.arange(len(unsampled))
+        logits = self._logits(hidden, indices) if len(indices) else None
+        positions = layout.positions[indices] + 1
+        return Forwarded(logits, layout.token_slots[indices], positions, scores, self._mark())
+
+    @torch.inference_mode()
+    def sample(self, step: Forwarded, processors: LogitsProcessors) -> Sampled:
+        """Rank 0 draws the tokens. Every rank keeps them, for the rows that go on from their last sample."""
+        model = self.model
+        tokens = logprobs = None
+        if step.logits is not None:
+            if model.shard.rank == 0:
+                tokens, logprobs = self._sampler.sample(step.logits, step.slots, step.positions, processors)
+            else:
+                tokens = torch.empty(len(step.slots), dtype=torch.int64, device=model.device)
+            model.shard.broadcast(tokens)
+            # A row that has failed runs once more before the host hears of it, and needs a valid token.
+            self._slots.last_samples[upload(step.slots, model.device)] = tokens.clamp(min=0).int()
+            tokens = tokens.to("cpu", non_blocking=True)
+        return Sampled(tokens, _to_host(logprobs), _to_host(step.scores), self._mark())
+
+    @torch.inference_mode()
+    def fill_with_noise(self) -> None:
+        """Makes every block safe to attend to without a prefill. Fresh memory may hold a NaN."""
+        for cache in self._layer_caches.values():
+            cache.copy_(torch.randn_like(cache[0]))
+
+    def _hidden_states(self, layout: Layout) -> Tensor:
+        count = len(layout.tokens)
+        if not self._graphs or count > min(self._buckets[-1], _LONGEST_REPLAYED_ROW * len(layout.slots)):
+            return self._forward(self._inputs.build(layout))
+        size = self._buckets[bisect.bisect_left(self._buckets, count)]
+        self._inputs.build(layout.as_decodes(size, self._padding_slot))
+        return self._graphs[size]()[:count]
+
+    def _logits(self, hidden: Tensor, indices: Ints) -> Tensor:
+        if len(indices) < hidden.shape[0]:
+            hidden = hidden.index_select(0, upload(indices, hidden.device))
+        return self.model.logits(hidden)
+
+    def _score(self, hidden: Tensor, layout: Layout, scored: Ints) -> TopLogprobs | None:
+        alternatives = self._slots.alternatives(layout.token_slots[scored[:, 0]]) or 0
+        parts = []
+        for first in range(0, len(scored), _SCORED_AT_ONCE):
+            indices, tokens = scored[first : first + _SCORED_AT_ONCE].T.copy()
+            logits = self._logits(hidden, indices)
+            if self.model.shard.rank == 0:
+                parts.append(self._sampler.score(logits, upload(tokens, hidden.device), alternatives))
+        if not parts:
+            return None
+        return torch.cat([ids for ids, _ in parts]), torch.cat([values for _, values in parts])
+
+    def _mark(self) -> torch.cuda.Event | None:
+        """Returns an event that follows all the work queued so far, if there is a queue."""
+        if self.model.device.type != "cuda":
+            return None
+        event = torch.cuda.Event(blocking=True)
+        event.record()
+        return event
+
+    @torch.inference_mode()
+    def _capture_decodes(self, capture: Capture) -> dict[int, Replay]:
+        no_rows = Layout(*np.zeros((len(Layout._fields), 0), np.int32))
+        graphs = {}
+        for size in reversed(self._buckets):  # the smaller ones reuse the largest one's memory
+            batch = self._inputs.build(no_rows.as_decodes(size, self._padding_slot))
+            graphs[size] = capture(functools.partial(self._forward, batch))
+        return graphs
+
+
+def _to_host(logprobs: TopLogprobs | None) -> TopLogprobs | None:
+    if logprobs is None:
+        return None
+    ids, values = logprobs
+    return ids.to("cpu", non_blocking=True), values.to("cpu", non_blocking=True)
+
+
+def _as_lists(logprobs: TopLogprobs | None) -> Logprobs | None:
+    return None if logprobs is None else Logprobs(logprobs[0].tolist(), logprobs[1].tolist())

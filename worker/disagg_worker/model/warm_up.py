@@ -1,0 +1,46 @@
+"""Trial steps, so that no request waits for a compile, and so that a GPU shows what a step takes."""
+
+import numpy as np
+import torch
+
+from disagg_worker.model.runner import Runner
+from disagg_worker.model.sampler import Sampler
+from disagg_worker.model.slots import Slots
+from disagg_worker.plan import LogitsProcessors, Plan, SamplerSettings
+
+
+def warm_up(runner: Runner, tokens: int, samples: int) -> None:
+    """Runs a decode, a step of this many prompt tokens, and the costliest kind of draw for so many rows."""
+    length = min(tokens, runner.model.max_length)
+    whole, rest = divmod(tokens, length)
+    prompts = ([rest] if rest else []) + [length] * whole
+    for counts in ([1], prompts[-runner.max_rows :]):
+        runner.sample(runner.forward(_trial(runner, counts)), LogitsProcessors()).result()
+    if samples:
+        _draw(runner, samples)
+
+
+def _trial(runner: Runner, counts: list[int]) -> Plan:
+    """Every row is in slot 0, and writes to the padding block."""
+    zeros = np.zeros(len(counts), np.int32)
+    table = [(0, index, runner.padding_block) for index in range(-(-max(counts) // runner.block_size))]
+    return Plan(
+        slots=zeros,
+        starts=zeros,
+        counts=np.array(counts, np.int32),
+        samples=(np.arange(len(counts)) == 0).astype(np.int32),
+        tokens=np.zeros(sum(counts), np.int32),
+        joined=[(0, SamplerSettings())],
+        new_blocks=np.array(table, np.int32),
+        scored=np.zeros((0, 2), np.int32),
+    )
+
+
+@torch.inference_mode()
+def _draw(runner: Runner, samples: int) -> None:
+    model = runner.model
+    slots = Slots(1, 1, model.device)
+    slots.join(0, SamplerSettings(temperature=1, top_p=0.5, logprobs=1))
+    logits = torch.zeros(samples, model.config.vocab_size, device=model.device)
+    zeros = np.zeros(samples, np.int32)
+    Sampler(model.backend, slots).sample(logits, zeros, zeros, LogitsProcessors())

@@ -1,0 +1,97 @@
+"""The values that pass between the scheduler and the model in one step.
+
+None of them refers to anything that changes later. So a step can run on another thread, or in another
+rank's process, while the scheduler goes on.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int32]
+
+LAST_SAMPLE = -1
+"""Stands in a plan's tokens for the one that its slot sampled last, which the host has not seen yet."""
+
+LAST_RESORT = -1e30
+"""This bias keeps a token back for as long as any other is allowed."""
+
+
+class SamplerSettings(NamedTuple):
+    temperature: float = 0.0
+    min_p: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    seed: int = 0
+    choice: int = 0
+    logprobs: int | None = None
+    """How many alternatives to report beside each token's own logprob."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Plan:
+    """A row is a run of one sequence's tokens. Rows of one token come first."""
+
+    slots: Ints
+    """Each row's slot, under which the runner keeps its block table, last sample and settings."""
+    starts: Ints
+    """The position of each row's first token in its sequence."""
+    counts: Ints
+    """How many tokens each row has."""
+    samples: Ints
+    """After how many of its last tokens each row samples: its last known token, and each draft."""
+    tokens: Ints
+    """The rows' tokens, end to end."""
+    joined: list[tuple[int, SamplerSettings]]
+    """The slots that have a new sequence, with its settings."""
+    new_blocks: Ints
+    """Each line has a slot, an index in its block table, and the block to put there."""
+    scored: Ints
+    """Each line has an index in `tokens`, and the prompt token after it, whose logprob is wanted."""
+
+
+class Penalties(NamedTuple):
+    sample: int
+    tokens: NDArray[np.int64]
+    counts: NDArray[np.int64]
+    """How often each of `tokens` is in the output."""
+    repetition: float
+    """This applies to all of `tokens`, as in transformers. The other two go by `counts`."""
+    presence: float
+    frequency: float
+
+
+@dataclass(slots=True)
+class LogitsProcessors:
+    """What changes the logits before a step's draws: biases, then penalties, then masks.
+
+    These depend on the tokens of the step before, so they are made after the plan. Each names its sample by
+    its index among those of the step.
+    """
+
+    biases: list[tuple[int, int, float]] = field(default_factory=list)
+    """Each has a sample, a token and a bias."""
+    penalties: list[Penalties] = field(default_factory=list)
+    masks: dict[int, bytes] = field(default_factory=dict)
+    """A sample's mask has a bit for each token, lowest first, which is set if the token is allowed."""
+
+    def __bool__(self) -> bool:
+        return bool(self.biases or self.penalties or self.masks)
+
+
+class Logprobs(NamedTuple):
+    """Each line has a token itself, and then the likeliest tokens in its place."""
+
+    ids: list[list[int]]
+    values: list[list[float]]
+
+
+class StepResult(NamedTuple):
+    tokens: list[int]
+    """There is one for each sample. It is negative where the logits were not finite."""
+    logprobs: Logprobs | None = None
+    """These are of `tokens`, if any row asks for them."""
+    scores: Logprobs | None = None
+    """These are of the plan's `scored` tokens."""

@@ -1,0 +1,132 @@
+"""The sequences on a worker, what they hold, and the ways in which they give it back."""
+
+import itertools
+from collections import deque
+
+from disagg_core.errors import Code
+from disagg_core.wire import Failure, Offer
+from disagg_worker.scheduling.block_pool import BlockPool
+from disagg_worker.scheduling.copies import Copies
+from disagg_worker.scheduling.hooks import Hooks
+from disagg_worker.scheduling.limits import Limits
+from disagg_worker.scheduling.output import Counters, Event, Output, Unsubscribe
+from disagg_worker.scheduling.pending_prefixes import PendingPrefixes
+from disagg_worker.scheduling.reads import Reads
+from disagg_worker.scheduling.sequence import Generation, Prefill, Sequence, State
+from disagg_worker.scheduling.step import Step
+
+
+class SequenceTable:
+    def __init__(self, name: str, limits: Limits, hooks: Hooks) -> None:
+        transfer_ids = itertools.count()
+        self.name = name
+        self.limits = limits
+        self.hooks = hooks
+        self.sequences: dict[str, Sequence] = {}  # in order of arrival
+        self.steps: deque[Step] = deque()  # in flight, oldest first
+        self.free_slots = list(reversed(range(limits.slots)))
+        self.pool = BlockPool(limits.blocks)
+        self.pending_prefixes = PendingPrefixes(limits)
+        self.reads = Reads(self.pool, transfer_ids, limits)
+        self.copies = Copies(self.pool, transfer_ids, limits)
+        self.awaiting_masks: list[Generation] = []
+        """These have sat a step out, and get no row until their masks are done."""
+        self.counters = Counters()
+        self.output = Output()
+
+    @property
+    def admitted(self) -> int:
+        return self.limits.slots - len(self.free_slots)
+
+    @property
+    def waiting(self) -> int:
+        return len(self.sequences) - self.admitted
+
+    def in_states(self, *states: State) -> list[Sequence]:
+        return [sequence for sequence in self.sequences.values() if sequence.state in states]
+
+    def tell(self, sequence_id: str, event: Event) -> None:
+        self.output.events.append((sequence_id, event))
+
+    def add(self, sequence: Sequence, now: float) -> None:
+        if not self.hooks.lets_in(self, sequence):
+            return
+        if refusal := self.limits.refusal(sequence, self.name):
+            self.tell(sequence.id, refusal)
+            return
+        sequence.since = now
+        self.sequences[sequence.id] = sequence
+
+    def remove(self, sequence_id: str, *, finished: bool = False) -> bool:
+        """This is the one way out, from any state. It says whether the sequence was still here."""
+        kept_out = self.hooks.on_removal(self, sequence_id)
+        sequence = self.sequences.pop(sequence_id, None)
+        if sequence is None:
+            return kept_out
+        if isinstance(sequence, Prefill):
+            self.pool.end_lease(sequence.blocks[: sequence.leased_blocks])
+        if not finished:
+            self.output.abandoned += self.copies.abandon(sequence_id)
+        if sequence.state is not State.WAITING:
+            self._vacate(sequence)
+        return True
+
+    def fail(self, sequence_id: str, code: Code, message: str) -> None:
+        if self.remove(sequence_id):
+            self.tell(sequence_id, Failure(code, f"{self.name}: {message}"))
+
+    def preempt(self, sequence: Generation) -> None:
+        """A receiver gives up its CTX, whose lease would otherwise wait on this pool."""
+        if sequence.state is State.RECEIVING:
+            self.tell(sequence.id, Unsubscribe())
+            sequence.source = None
+        self.output.abandoned += self.copies.abandon(sequence.id)
+        self._vacate(sequence)
+        self.counters.preemptions += 1
+
+    def abandon_idle_saves(self) -> None:
+        """Gives up the saves of sequences that have ended, because no request is to wait for their blocks."""
+        self.output.abandoned += self.copies.abandon_saves(but_for=self.sequences)
+
+    def publish(self, sequence: Sequence) -> None:
+        """Gives a sequence's newly finished blocks to the prefix cache and the connector."""
+        finished = sequence.computed_tokens // self.limits.block_size
+        if self.limits.prefix_caching and finished > sequence.published_blocks:
+            new = slice(sequence.published_blocks, finished)
+            hashes = sequence.block_hashes(self.limits.block_size)[new]
+            for block, block_hash in zip(sequence.blocks[new], hashes, strict=True):
+                self.pool.publish(block, block_hash)
+            self.pending_prefixes.remove(sequence, hashes)
+            sequence.published_blocks = finished
+        if save := self.copies.save(sequence):
+            self.output.copies.append(save)
+
+    def offer(self, sequence: Prefill, now: float) -> None:
+        """Leases the blocks that no later step will write."""
+        done = sequence.computed_tokens == len(sequence.tokens)
+        finished = len(sequence.blocks) if done else sequence.computed_tokens // self.limits.block_size
+        offer = Offer(sequence.blocks[max(sequence.leased_blocks, sequence.first_block) : finished])
+        self.pool.lease(sequence.blocks[sequence.leased_blocks : finished])
+        sequence.leased_blocks = finished
+        if done:
+            offer.prefilled = sequence.end_prefill(now)
+            sequence.state = State.LEASED
+        if offer.blocks or done:
+            self.tell(sequence.id, offer)
+
+    def _vacate(self, sequence: Sequence) -> None:
+        """Takes back a sequence's slot at once, and its blocks when no step can write to them any more."""
+        self.output.abandoned += self.reads.abandon(sequence.id)
+        self.pending_prefixes.remove(sequence, sequence.hashes[sequence.published_blocks :])
+        self.free_slots.append(sequence.slot)
+        if sequence.in_flight:
+            for step in self.steps:
+                step.dropped.add(sequence)
+            self.steps[-1].releases.append(sequence.blocks)
+        else:
+            self.pool.release(sequence.blocks)
+        sequence.state = State.WAITING
+        sequence.blocks = []
+        sequence.mapped_blocks = 0
+        sequence.published_blocks = 0
+        sequence.resume_from(0)
