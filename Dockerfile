@@ -22,7 +22,7 @@ RUN pip wheel --quiet --no-deps --wheel-dir /wheel /source
 
 FROM base AS worker
 ARG PIP_CERT PIP_FIND_LINKS
-# Triton compiles a launcher in C when it first runs a kernel. Debian's Python has its headers apart.
+# A worker compiles the native kernels, or Triton's launcher, as it starts. Debian's Python has its headers apart.
 RUN apt-get -qq update \
  && apt-get -qq install -y --no-install-recommends gcc libc6-dev $(test -e /usr/bin/python3 && echo python3-dev) >/dev/null \
  && rm -rf /var/lib/apt/lists/*

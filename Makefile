@@ -7,6 +7,8 @@ IMAGE_DEVICE ?= cuda
 export CLUSTER
 
 BIN := .venv/bin
+CUDA_VENV := .venv-cuda
+NULL_CUDA := tests/support/null-cuda/null-cuda
 DEVICE := $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
 
 # make would pass over these in silence.
@@ -17,7 +19,7 @@ ifneq ($(filter MODEL=% model=%,$(MAKEOVERRIDES)),)
 $(error Set spec.model.name in a copy of examples/smol.yaml, and give it as in `make run MANIFEST=copy.yaml`)
 endif
 
-.PHONY: run install test lint lint-config generate push deploy e2e gpu-check bench
+.PHONY: run install check test test-long null-cuda lint lint-config generate push deploy e2e gpu-check bench
 
 run: install
 	$(BIN)/disagg up -f "$(MANIFEST)" --port "$(PORT)"
@@ -32,8 +34,23 @@ install: .venv/installed
 	$(BIN)/python -m pip install --quiet --no-deps --editable .
 	@touch $@
 
+# Leaves out the tests that start servers, and the slow ones that only compile.
+check: install
+	$(BIN)/python -m pytest --quiet tests/unit tests/model tests/kernels/test_native.py tests/kernels/test_interpreted.py
+
 test: install
 	$(BIN)/python -m pytest
+
+test-long: install
+	DISAGG_FULL_TESTS=1 $(BIN)/python -m pytest -m long
+
+null-cuda: $(CUDA_VENV)/installed
+	$(NULL_CUDA) build $(CUDA_VENV)
+	$(NULL_CUDA) run $(CUDA_VENV) python -m pytest tests/null_cuda
+
+$(CUDA_VENV)/installed: pyproject.toml constraints.txt
+	PYTHON=$(PYTHON) $(NULL_CUDA) setup $(CUDA_VENV) -c constraints.txt --quiet --editable '.[worker]' hypothesis pytest pytest-timeout
+	@touch $@
 
 lint: install
 	$(BIN)/ruff check .
@@ -69,4 +86,4 @@ gpu-check:
 	scripts/gpu-check
 
 bench: install
-	$(BIN)/python -m benchmarks.throughput
+	$(BIN)/python -m benchmarks.speed

@@ -16,14 +16,13 @@ from transformers import AutoModelForCausalLM, GenerationConfig, Qwen3Config
 from benchmarks.pairs import compare, heading, rate
 from disagg_worker.kernels.triton.backend import TritonBackend
 from disagg_worker.kernels.triton.launch import Launch
-from disagg_worker.model.config import Architecture
-from disagg_worker.model.executor import Executor
+from disagg_worker.model.architecture import Architecture
 from disagg_worker.model.graphs import CudaGraphs
+from disagg_worker.model.runner import Runner
 from disagg_worker.model.transformer import Transformer
 from disagg_worker.model.weights import RandomWeights
-from disagg_worker.scheduling.step import Row
 from tests.support.engine import Stepper
-from tests.support.kernels import batch_of, scattered_rows
+from tests.support.kernels import batch_of, plan_of, scattered
 
 REAL = "--rehearse" not in sys.argv
 DEVICE, DTYPE, SCALE = (
@@ -101,12 +100,11 @@ def matmul_rate() -> Callable[[], float]:
 
 def attention_alone(spans: list[tuple[int, int]]) -> tuple[Callable[[], object], int]:
     """One layer's attention without its RoPE, and the bytes of KV that it reads."""
-    shape, rows, launches = LLAMA_8B, scattered_rows(spans, BLOCK), list[Launch]()
-    cache = noise(sum(len(row.blocks) for row in rows), shape.kv_heads, 1, 2, BLOCK, shape.head_size)
-    batch, rope = batch_of(rows, BLOCK, DEVICE), noise(max(map(sum, spans)), 2, shape.head_size // 2).float()
-    attend = TritonBackend(PROCESSORS, launches.append).attention(batch, cache, rope, shape.heads)
-    attend(0, noise(len(batch.tokens), shape.heads + 2 * shape.kv_heads, shape.head_size), None)
-    launches.pop(0).run()
+    shape, rows, launches = LLAMA_8B, scattered(spans, BLOCK), list[Launch]()
+    cache = noise(sum(len(row.blocks) for row in rows), shape.kv_heads, 2, BLOCK, shape.head_size)
+    batch = batch_of(rows, BLOCK, DEVICE)
+    query = noise(len(batch.tokens), shape.heads, shape.head_size)
+    TritonBackend(PROCESSORS, launches.append).attention(query, cache, batch)
     return replayed(lambda: [launch.run() for launch in launches]), cache.nbytes
 
 
@@ -140,33 +138,27 @@ def random_model(shape: Architecture, length: int) -> Transformer:
     return Transformer(shape, RandomWeights(DTYPE, DEVICE), TritonBackend(PROCESSORS), length)
 
 
-def greedy_step(executor: Executor, rows: list[Row], wanted: list[int]) -> list[int]:
-    executor.run(rows)
-    return executor.logits(wanted).argmax(-1).tolist()
-
-
 def steps() -> None:
     shape, length, context = LLAMA_8B, 4096 // SCALE, 1024 // SCALE
     projections = 2 * (shape.heads + shape.kv_heads) * shape.head_size + 3 * shape.intermediate_size
     in_layers = shape.layers * shape.hidden_size * projections
-    executor = Executor(
+    runner = Runner(
         random_model(shape, length), 64 * context // BLOCK, BLOCK, 64, length, CudaGraphs() if REAL else None
     )
-    executor.fill_with_noise()
+    runner.fill_with_noise()
     for size in (1, 64 if REAL else 2):
-        rows, wanted = scattered_rows([(context - 1, 1)] * size, BLOCK), list(range(size))
+        first = plan_of(scattered([(context - 1, 1)] * size, BLOCK), samples=1)
+        runner.run(first)
+        steady = dataclasses.replace(first, joined=[], new_blocks=first.new_blocks[:0])
         read = (
             2 * (in_layers + shape.vocab_size * shape.hidden_size)
-            + executor.blocks[: size * context // BLOCK].nbytes
+            + runner.caches[0].data[: size * context // BLOCK].nbytes
         )
-        step = speed(
-            read / 1e9,
-            lambda rows=rows, wanted=wanted: greedy_step(executor, rows, wanted),
-        )
+        step = speed(read / 1e9, lambda steady=steady: runner.run(steady))
         compare(f"decode step, 8B, {size} x {context}", "GB/s", step, "a copy", copy_bandwidth())
-    prompt = scattered_rows([(0, length)], BLOCK)
+    prompt = plan_of(scattered([(0, length)], BLOCK), samples=1)
     work = 2 * length * (in_layers + shape.layers * length * shape.heads * shape.head_size) / 1e12
-    prefill = speed(work, lambda: greedy_step(executor, prompt, [length - 1]), 2)
+    prefill = speed(work, lambda: runner.run(prompt), 2)
     compare(f"prefill, 8B, {length}", "TFLOP/s", prefill, "a square product", matmul_rate())
 
 

@@ -37,8 +37,7 @@ def main() -> None:
         with smol(gen={"kvCache": {"maxTokens": pool}}, **AGGREGATED) as up:
             serve(up, 1, 16, 2)
             seconds, added = measure(up, streams, length, output)
-            width = 4 if up.worker("gen")["model"]["identity"]["dtype"] == "float32" else 2
-        kv = streams * (length + output) * 30 * 2 * 3 * 64 * width / 2**20
+        kv = streams * (length + output) * 30 * 2 * 3 * 64 * 2 / 2**20
         cells = streams, length, output, pool, f"{seconds:.2f} s", f"{added:.0f} MiB", f"{kv:.0f} MiB"
         print("|", " | ".join(map(str, cells)), "|", flush=True)
 

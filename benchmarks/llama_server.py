@@ -13,7 +13,6 @@ from safetensors.torch import load_file
 from benchmarks.listening import listening
 from disagg_worker.model.config import read_config
 from tests.support.client import Client
-from tests.support.models import smol_folder
 
 
 def write_gguf(folder: Path, path: Path, dtype: str) -> None:
@@ -45,9 +44,9 @@ def write_gguf(folder: Path, path: Path, dtype: str) -> None:
 
 
 @contextlib.contextmanager
-def llama_server(dtype: str, threads: int) -> Iterator[Client]:
+def llama_server(weights: Path, dtype: str, threads: int) -> Iterator[Client]:
     with tempfile.TemporaryDirectory() as folder:
-        write_gguf(smol_folder(), path := Path(folder, "smol.gguf"), dtype)
+        write_gguf(weights, path := Path(folder, "smol.gguf"), dtype)
         options = f"--host 127.0.0.1 --port {{port}} -np 16 -c 4096 --cache-ram 0 --threads {threads}"
         command = "llama-server", "--model", str(path), *options.split()
         with listening(*command, stderr=subprocess.DEVNULL) as (url, _):

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 PAIRS = int(os.environ.get("PAIRS", 9))
+THREADS = sorted({1, os.cpu_count() or 1})
 
 
 def processor() -> str:

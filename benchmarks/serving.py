@@ -1,17 +1,27 @@
-"""What the benchmarks on SmolLM2-135M share."""
+"""What the benchmarks on SmolLM2 share."""
 
+import os
 import random
 
 from tests.support.client import Client, at_once, greedy
-from tests.support.manifests import manifest
+from tests.support.manifests import AGGREGATED, manifest
 from tests.support.models import SMOL
 from tests.support.up import Up
 
+SIZES = os.environ.get("SIZES", "135M 360M").split()
 _chance = random.Random(0)
 
 
 def smol(**spec) -> Up:
-    return Up(manifest(SMOL, model={"dtype": "auto"}, **spec))
+    return Up(manifest(SMOL, model={"dtype": "bfloat16"}, **spec))
+
+
+def smol_name(size: str) -> str:
+    return SMOL.replace("135M", size)
+
+
+def aggregated(size: str, dtype: str, **environment: str) -> Up:
+    return Up(manifest(smol_name(size), model={"dtype": dtype}, **AGGREGATED), **environment)
 
 
 def prompts(count: int, length: int) -> list[list[int]]:

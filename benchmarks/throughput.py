@@ -1,37 +1,28 @@
-"""Tokens/s through the router on SmolLM2-135M, beside transformers and, if it is on the PATH, llama-server.
+"""Tokens/s through the router of one aggregated worker, beside llama-server and vLLM if they are on the PATH.
 
-Each peer runs in the dtype and with the threads that a short trial finds best for it.
+Each side runs with the threads, and each peer in the dtype, that a short trial finds best for it.
 """
 
 import contextlib
 import functools
 import itertools
-import os
 import shutil
-from collections.abc import Callable
-from typing import Any
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from benchmarks.llama_server import llama_server
-from benchmarks.pairs import compare, heading, processor, rate
-from benchmarks.serving import prompts, serve, smol
-from disagg_worker.kernels.torch_backend import fast_bfloat16
+from benchmarks.pairs import THREADS, compare, heading, processor, rate
+from benchmarks.serving import SIZES, aggregated, prompts, smol_name
+from benchmarks.vllm_server import vllm_server
 from tests.support.client import Client, at_once, greedy
-from tests.support.manifests import AGGREGATED
 from tests.support.models import smol_folder
 
 INPUT, OUTPUT, TRIAL = 128, 64, 4
-THREADS = sorted({1, os.cpu_count() or 1})
-Peer = Callable[[int, int, int], int]
-
-
-def generate(model: Any, threads: int, streams: int, length: int, count: int) -> int:
-    torch.set_num_threads(threads)
-    batch, limits = torch.tensor(prompts(streams, length)), {"max_new_tokens": count, "min_new_tokens": count}
-    model.generate(batch, attention_mask=torch.ones_like(batch), do_sample=False, pad_token_id=0, **limits)
-    return streams * count
+STREAMS = (1, 16)
+Start = Callable[[], contextlib.AbstractContextManager[Client]]
 
 
 @functools.cache
@@ -41,46 +32,60 @@ def whole_characters() -> dict[int, int]:
     return {token: -100 for token in range(len(tokenizer)) if "\ufffd" in tokenizer.decode([token])}
 
 
-def complete(server: Client, streams: int, length: int, count: int) -> int:
-    options = {"stream": True, "logit_bias": whole_characters()}
+def complete(name: str, server: Client, streams: int, length: int = INPUT, count: int = OUTPUT) -> int:
+    options = {"stream": True, "stream_options": {"include_usage": True}}
+    if name.startswith("llama-server"):
+        options["logit_bias"] = whole_characters()
     answers = at_once(lambda prompt: server.ask(greedy(prompt, count, **options)), prompts(streams, length))
-    return sum(answer.body["timings"]["predicted_n"] for answer in answers)
+    return sum(answer.body["usage"]["completion_tokens"] for answer in answers)
 
 
-def best(peers: dict[str, Peer], streams: int) -> str:
-    def trial(name: str) -> float:
-        peers[name](1, 8, 2)
-        return rate(lambda: peers[name](streams, INPUT // TRIAL, OUTPUT // TRIAL))()
-
-    return max(peers, key=trial)
-
-
-def main() -> None:
-    models = {
-        dtype: AutoModelForCausalLM.from_pretrained(smol_folder(), dtype=dtype)
-        for dtype in ("float32", "bfloat16")
-    }
-    transformers = {
-        f"`transformers.generate`, {dtype}, threads: {threads}": functools.partial(generate, model, threads)
-        for (dtype, model), threads in itertools.product(models.items(), THREADS)
-    }
-    heading(processor())
-    with smol(**AGGREGATED) as up, contextlib.ExitStack() as stack:
-        kinds = ("F32", "BF16" if fast_bfloat16() else "F16") if shutil.which("llama-server") else ()
-        llama = {
-            f"llama-server, {dtype}, threads: {threads}": functools.partial(
-                complete, stack.enter_context(llama_server(dtype, threads))
-            )
-            for dtype, threads in itertools.product(kinds, THREADS)
+def peers(folder: Path) -> Iterator[dict[str, Start]]:
+    """Yields each peer's ways to run, by name."""
+    kinds = [
+        ("llama-server", llama_server, ("BF16", "F16", "F32")),
+        ("vllm", vllm_server, ("bfloat16", "float32")),
+    ]
+    for program, start, dtypes in kinds:
+        if not shutil.which(program):
+            print(f"{program} is not on the PATH, so it has no rows.", file=sys.stderr)
+            continue
+        yield {
+            f"{program}, {dtype}, threads: {threads}": functools.partial(start, folder, dtype, threads)
+            for dtype, threads in itertools.product(dtypes, THREADS)
         }
-        for peers, streams in itertools.product(filter(None, (transformers, llama)), (1, 16)):
-            name, dtype = best(peers, streams), up.worker("gen")["model"]["identity"]["dtype"]
-            ours, theirs = (
-                functools.partial(run, streams, INPUT, OUTPUT)
-                for run in (functools.partial(serve, up), peers[name])
-            )
-            compare(f"streams: {streams}, {dtype}", "tokens/s", rate(ours), name, rate(theirs))
+
+
+def best(ways: dict[str, Start]) -> dict[int, str]:
+    """Returns the fastest way for each number of streams."""
+    rates: dict[int, dict[str, float]] = {streams: {} for streams in STREAMS}
+    for name, start in ways.items():
+        with start() as server:
+            complete(name, server, 2, 8, 2)
+            for streams in STREAMS:
+                trial = rate(
+                    functools.partial(complete, name, server, streams, INPUT // TRIAL, OUTPUT // TRIAL)
+                )
+                rates[streams][name] = max(trial(), trial())
+    print("Trials, in tokens/s:", rates, file=sys.stderr)
+    return {streams: max(found, key=found.__getitem__) for streams, found in rates.items()}
+
+
+def streams_beside_peers(size: str) -> None:
+    own: dict[str, Start] = {
+        f"threads: {threads}": functools.partial(aggregated, size, "bfloat16", OMP_NUM_THREADS=str(threads))
+        for threads in THREADS
+    }
+    own_best = best(own)
+    for ways in peers(smol_folder(smol_name(size))):
+        for streams, name in best(ways).items():
+            with own[own_best[streams]]() as up, ways[name]() as peer:
+                ours = rate(functools.partial(complete, "disagg", up, streams))
+                theirs = rate(functools.partial(complete, name, peer, streams))
+                compare(f"{size}, streams: {streams}, {own_best[streams]}", "tokens/s", ours, name, theirs)
 
 
 if __name__ == "__main__":
-    main()
+    heading(processor())
+    for each in SIZES:
+        streams_beside_peers(each)

@@ -11,6 +11,7 @@ import torch
 
 from benchmarks.pairs import compare, heading, processor, rate
 from disagg_core.wire import Peer
+from disagg_worker.kernels.kv_cache import KVCache, KVGroup
 from disagg_worker.transfer.interface import RemoteRead
 from disagg_worker.transfer.nixl_reads import NixlReads
 
@@ -22,7 +23,11 @@ BLOCKS_PER_READ = 91  # the engine's 32 MiB
 def agent(name: str, wake) -> tuple[NixlReads, torch.Tensor]:
     blocks = torch.arange(POOL, dtype=torch.int16)[:, None].repeat(1, torch.Size(BLOCK_SHAPE).numel())
     blocks = blocks.view(POOL, *BLOCK_SHAPE)
-    return NixlReads(name, 0, blocks, range(BLOCK_SHAPE[0]), wake), blocks
+    heads, layers, _, _, head_size = BLOCK_SHAPE
+    group = KVGroup(
+        layers=tuple(range(layers)), heads=range(heads), head_size=head_size, dtype=torch.bfloat16
+    )
+    return NixlReads(name, 0, KVCache(group, blocks.flatten(2).view(torch.uint8)), wake), blocks
 
 
 def context(pipe: Connection) -> None:

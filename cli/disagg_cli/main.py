@@ -7,7 +7,7 @@ import subprocess
 import sys
 from importlib.metadata import version
 from importlib.util import find_spec
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 import yaml
@@ -162,15 +162,29 @@ def chaos(
     seed: Annotated[int, typer.Option(help="Decides the requests and the faults.")] = 0,
     concurrency: Annotated[int, typer.Option(min=1, max=1024)] = 16,
     log: Annotated[typer.FileBinaryWrite | None, typer.Option(help="Keep the processes' log here.")] = None,
+    dtype: Annotated[
+        Literal["float32", "bfloat16"],
+        typer.Option(
+            case_sensitive=False, help="In bfloat16, which needs the native back end, no tie is forgiven."
+        ),
+    ] = "float32",
 ) -> None:
     """Kill and freeze workers under load, and check every answer. Exits 1 if any is wrong, hung or leaks."""
     manifest = read_manifest(file)
     if manifest.spec.fill_gate:
         fail("a drill's load would not fill a gate: remove spec.fillGate")
+    spec = manifest.spec
+    if (
+        dtype == "bfloat16"
+        and spec.initial_replicas("ctx")
+        and spec.ctx.tensor_parallel != spec.gen.tensor_parallel
+    ):
+        fail("roles of unequal tensorParallel round differently: make them equal, or drill in float32")
     manifest, sink = _runnable(manifest), log.fileno() if log else subprocess.DEVNULL
     from disagg_cli.chaos.drill import Plan, run
 
-    raise typer.Exit(asyncio.run(run(manifest, Plan(requests, faults, seed, concurrency), sink, console())))
+    plan = Plan(requests, faults, seed, concurrency, dtype)
+    raise typer.Exit(asyncio.run(run(manifest, plan, sink, console())))
 
 
 def _runnable(manifest: DisaggDeployment) -> DisaggDeployment:

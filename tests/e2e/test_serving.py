@@ -53,5 +53,6 @@ def test_the_readmes_commands_get_an_exact_answer_from_its_manifest_and_leave_no
         reference.assert_exact(prompt, choice["token_ids"])
         smol.connect()
         smol.wait(lambda: smol.workers("gen")[0]["kvBytesRead"] > 0)
+        assert [worker["backend"] for worker in smol.workers()] == ["native"] * 2
         smol.delete()
         wait_until(lambda: not smol.children(), 120, smol.children)

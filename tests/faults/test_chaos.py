@@ -10,23 +10,30 @@ from tests.support.up import disagg
 pytestmark = pytest.mark.timeout(600)  # a drill starts about twenty engines
 
 
-def clean_drill(model, ctx, gen):
+def clean_drill(model, ctx, gen, dtype="float32", requests=400, faults=5):
     """With two GENs, since a request that arrives while the only one is down is rightly refused."""
     recovery = {"peerTimeoutSeconds": 2, "stallTimeoutSeconds": 4}
     document = manifest(model, ctx=ctx, gen=gen | {"replicas": 2}, recovery=recovery)
-    drill = disagg("chaos", "-f-", "--requests=400", "--faults=5", "--seed=1", stdin=document, timeout=580)
+    options = [f"--requests={requests}", f"--faults={faults}", f"--dtype={dtype}", "--seed=1"]
+    drill = disagg("chaos", "-f-", *options, stdin=document, timeout=116 * faults)
     counts = dict(
         re.findall(r"^ (exact|disconnected|failed|wrong|hung|blocks leaked) +(\d+)", drill.stdout, re.M)
     )
     assert drill.returncode == 0, drill.stdout
     assert [counts[name] for name in ("failed", "wrong", "hung", "blocks leaked")] == ["0"] * 4, drill.stdout
-    assert int(counts["exact"]) + int(counts["disconnected"]) == 400
-    assert drill.stdout.count("whole again") == 5
+    assert int(counts["exact"]) + int(counts["disconnected"]) == requests
+    assert drill.stdout.count("whole again") == faults
     return drill.stdout
 
 
-def test_a_short_drill_has_nothing_wrong_hung_or_leaked(tiny):
-    clean_drill(tiny, ctx={"replicas": 2}, gen={})
+@pytest.mark.timeout(2400)
+def test_a_drill_in_bfloat16_has_nothing_wrong_hung_or_leaked(tiny, repeats):
+    clean_drill(tiny, {"replicas": 2}, {}, "bfloat16", requests=repeats(400, 2000), faults=repeats(5, 20))
+
+
+def test_a_drill_in_bfloat16_is_refused_where_workers_would_round_differently(tiny):
+    drill = disagg("chaos", "-f-", "--dtype=bfloat16", stdin=manifest(tiny, gen={"tensorParallel": 2}))
+    assert (drill.returncode, "unequal tensorParallel" in drill.stderr) == (1, True)
 
 
 def test_a_drill_that_kills_and_freezes_single_ranks_over_a_shared_disk_is_as_clean(tiny, tmp_path):

@@ -3,7 +3,7 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from disagg_worker.model.sampler import Sampler
+from disagg_worker.model import sampler
 from disagg_worker.model.slots import Slots
 from disagg_worker.plan import LogitsProcessors, SamplerSettings
 
@@ -17,8 +17,8 @@ def sample(backend):
         slots = Slots(len(rows), 1, logits.device)
         for slot, settings in enumerate(rows):
             slots.join(slot, settings)
-        given = np.arange(len(rows)), np.array(positions, np.int32), processors or LogitsProcessors()
-        samples = Sampler(backend, slots).sample(logits, *given)
+        draws = sampler.Draws.of(slots, np.arange(len(rows)), np.array(positions, np.int32))
+        samples = sampler.sample(backend, logits, draws, processors or LogitsProcessors())
         return samples._replace(tokens=samples.tokens.tolist())
 
     return sample

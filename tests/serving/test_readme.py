@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 
+from tests.support.client import Client
 from tests.support.processes import ROOT, clean_environment, free_port
 from tests.support.readme import block_with
 
@@ -21,6 +22,9 @@ def test_the_first_commands_serve_an_answer():
         stack.callback(os.killpg, make.pid, signal.SIGINT)
         assert any(line.startswith("Ready: ") for line in make.stdout)
         answer = json.loads(subprocess.check_output(block_with("curl").replace("8000", port), shell=True))
+        server = Client(f"http://127.0.0.1:{port}")
+        assert [worker["backend"] for worker in server.workers()] == ["native"] * 2
+        assert server.worker("gen")["kvBytesRead"] > 0
     assert ("Paris" in answer["choices"][0]["message"]["content"], test) == (True, "make test")
 
 

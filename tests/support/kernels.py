@@ -94,8 +94,10 @@ def plan_of(spans, samples=0):
 def batch_of(spans, block_size, device):
     plan = plan_of(spans)
     slots = Slots(len(spans), max(len(span.blocks) for span in spans), torch.device(device))
-    slots.update(plan)
-    return Inputs(slots, len(spans), len(plan.tokens), block_size).build(Layout.of(plan))
+    slots.update_host(plan)
+    slots.update_device(plan)
+    inputs = Inputs(slots, len(spans), len(plan.tokens), block_size)
+    return inputs.load(inputs.pack(Layout.of(plan)))
 
 
 def empty_cache(blocks, kv_heads, size, block_size, dtype, device="cpu", layers=2):

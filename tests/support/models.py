@@ -37,8 +37,8 @@ FAMILIES = {
 }
 
 
-def smol_folder():
-    return Path(snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"]))
+def smol_folder(name=SMOL):
+    return Path(snapshot_download(name, allow_patterns=["*.json", "model.safetensors"]))
 
 
 def prompt_of(length, seed=0):

@@ -31,7 +31,8 @@ class Leg(Call):
 
 
 class Member(Client):
-    def __init__(self, module, make_settings, log):
+    def __init__(self, module, make_settings, log, environment=None):
+        self._environment = environment or {}
         self._holder = reserve_port()
         self.port = self._holder.getsockname()[1]
         super().__init__(f"http://127.0.0.1:{self.port}")
@@ -46,7 +47,10 @@ class Member(Client):
         )
         with self._log.open("ab") as log:
             self.process = subprocess.Popen(
-                process.module_command(self._module), env=environment, stdout=log, stderr=log
+                process.module_command(self._module),
+                env=environment | self._environment,
+                stdout=log,
+                stderr=log,
             )
 
     def kill(self):
@@ -77,38 +81,39 @@ class Member(Client):
 
 
 class Rig(Client):
-    def __init__(self, folder, roles=("ctx", "gen"), variants=None, **spec):
-        """`variants` has, by a worker's place in `roles`, the parts of the spec in which it differs."""
+    def __init__(self, folder, roles=("ctx", "gen"), variants=None, environments=None, **spec):
+        """`variants` and `environments` have a worker's own spec and variables, by its place in `roles`."""
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         self._model, self._spec = folder, spec
         self.members, self._routers, self.expects_tracebacks = [], [], False
         for index, role in enumerate(roles):
             own = parse(manifest(folder, **spec | (variants or {}).get(index, {}))).spec
-            self._add_worker(own, role, f"{role}-{roles[:index].count(role)}", len(roles))
+            name = f"{role}-{roles[:index].count(role)}"
+            self._add_worker(own, role, name, len(roles), (environments or {}).get(index))
         self.ctx, self.gen = (
             self.members[roles.index(role)] if role in roles else None for role in ("ctx", "gen")
         )
         self.router = self.add_router()
         super().__init__(self.router.url)
 
-    def _add_worker(self, spec, role, name, workers):
+    def _add_worker(self, spec, role, name, workers, environment):
         def settings(port):
             return worker_settings(
                 spec, role, name=name, port=port, local_ranks=workers * spec.workers(role).tensor_parallel
             )
 
-        member = Member("disagg_worker", settings, self._log)
+        member = Member("disagg_worker", settings, self._log, environment)
         member.proxy = Proxy(member.port)
         self.members.append(member)
 
-    def add_router(self, **changes):
+    def add_router(self, environment=None, **changes):
         def settings(port):
             spec = parse(manifest(self._model, **self._spec | changes)).spec
             return router_settings(spec, name="router", port=port, worker_urls=urls)
 
         urls = [member.proxy.url for member in self.members]
-        self._routers.append(Member("disagg_router", settings, self._log))
+        self._routers.append(Member("disagg_router", settings, self._log, environment))
         return self._routers[-1]
 
     @contextlib.contextmanager

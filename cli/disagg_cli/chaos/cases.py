@@ -26,11 +26,11 @@ class Case:
         fixed = {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
         return {"prompt": self.prompt, "max_tokens": self.max_tokens, "stream": self.stream, **fixed}
 
-    def learn(self, choice: Json) -> None:
-        """From an undisturbed answer with two logprobs for each token."""
+    def learn(self, choice: Json, *, forgive_ties: bool) -> None:
+        """Takes an undisturbed answer, which has two logprobs for each token."""
         self.expected = choice["token_ids"]
         gaps = (max(top.values()) - min(top.values()) for top in choice["logprobs"]["top_logprobs"])
-        self.ties = {place for place, gap in enumerate(gaps) if gap <= TIE}
+        self.ties = {place for place, gap in enumerate(gaps) if forgive_ties and gap <= TIE}
 
     def agrees(self, tokens: list[int], *, whole: bool) -> bool:
         if len(tokens) > len(self.expected) or (whole and len(tokens) < len(self.expected)):

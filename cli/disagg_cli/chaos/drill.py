@@ -30,6 +30,7 @@ class Plan(NamedTuple):
     faults: int
     seed: int
     concurrency: int
+    dtype: str = "float32"
 
 
 class _Failed(Exception):
@@ -37,7 +38,7 @@ class _Failed(Exception):
 
 
 async def run(manifest: DisaggDeployment, plan: Plan, log: int, console: Console) -> int:
-    manifest = amended(manifest, {"model": {"dtype": "float32"}, "router": {"apiKeySecretRef": None}})
+    manifest = amended(manifest, {"model": {"dtype": plan.dtype}, "router": {"apiKeySecretRef": None}})
     # The judge shares nothing with the drill: no transfer, and no cache.
     alone = {"replicas": 1, "speculativeTokens": 0, "kvCache": {"prefixCaching": False, "connector": None}}
     judge = amended(manifest, {"ctx": {"replicas": 0}, "gen": alone})
@@ -70,13 +71,17 @@ class _Drill:
             body = case.body() | {"stream": False, "logprobs": 2}
             async with self._session.post(f"{deployment.url}/v1/completions", json=body) as response:
                 async for chunk in chunks(response):
-                    case.learn(chunk["choices"][0])
+                    case.learn(chunk["choices"][0], forgive_ties=not bit_for_bit)
 
+        bit_for_bit = self._plan.dtype == "bfloat16"
         [gen] = (await self._status(deployment)).workers
         assert gen.model
+        if bit_for_bit and gen.backend != "native":
+            problem = f"only the native back end repeats itself in bfloat16, and this one is {gen.backend}."
+            raise _Failed(f"{problem} Drill in float32.")
         room = min(gen.model.max_length, gen.pool_tokens, ctx_tokens or 2**31)
         cases = make_cases(self._plan.requests, self._chance, gen.model.vocab_size, room)
-        self._console.print(f"Answering {len(cases)} requests undisturbed, in float32.")
+        self._console.print(f"Answering {len(cases)} requests undisturbed, in {self._plan.dtype}.")
         await self._each(cases, learn)
         return cases
 

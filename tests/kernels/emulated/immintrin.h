@@ -1,5 +1,5 @@
-// The two AVX-512 instructions that the kernels name, as Intel's manual defines them. With this on the include
-// path, any machine runs the 16-lane tiles and the bfloat16 pairs.
+// The two AVX-512 instructions that the kernels name, as Intel's manual defines them. With this on the
+// include path, any machine runs the 16-lane tiles and the bfloat16 pairs.
 #pragma once
 
 #include <math.h>

@@ -50,7 +50,7 @@ class Executor:
         assert not self.awaits_sampling
         if not self.in_flight:
             self._began = time.monotonic()
-        self._unsampled = self._running.submit(self.runner.forward, plan)
+        self._unsampled = self._running.submit(self.runner.forward, self.runner.prepare(plan))
 
     def has_logits(self) -> bool:
         """Says whether the device has finished the forward pass that awaits its sampling."""

@@ -1,16 +1,19 @@
 """Laying a plan's rows out as a batch, in buffers that every step reuses."""
 
+import functools
 from typing import NamedTuple, Self
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 
 from disagg_worker.kernels.interface import Batch
-from disagg_worker.kernels.upload import staged, upload
+from disagg_worker.kernels.upload import staged
 from disagg_worker.model.slots import Slots
 from disagg_worker.plan import LAST_SAMPLE, Ints, Plan
+
+_ALIGNMENT = 4  # numbers. Triton compiles a kernel again for an array that is not aligned to 16 bytes.
+_KEPT_SIZES = 512
 
 
 class Layout(NamedTuple):
@@ -39,47 +42,86 @@ class Layout(NamedTuple):
         return Layout(slots, np.ones_like(slots), np.pad(self.tokens, padding), slots, positions)
 
 
+class PackedBatch(NamedTuple):
+    """A batch's arrays, end to end on the host, so that they reach the device in one copy."""
+
+    numbers: Tensor
+    tokens: int
+    rows: int
+    decodes: int
+    longest: int
+
+
 class Inputs:
-    """The buffers stay at fixed addresses, as a graph or a recording needs."""
+    """Batches of the same size are at the same addresses, as a graph or a recording needs."""
 
     def __init__(self, slots: Slots, max_rows: int, max_tokens: int, block_size: int) -> None:
-        def buffer(length: int) -> Tensor:
-            return torch.zeros(length, dtype=torch.int32, device=self._device)
-
         self._slots = slots
         self._block_size = block_size
         self._device = slots.tables.device
-        self._tokens = buffer(max_tokens)
-        self._positions = buffer(max_tokens)
-        self._cache_indices = buffer(max_tokens)
-        self._row_slots = buffer(max_rows)
-        self._lengths = buffer(max_rows)
-        self._starts = buffer(max_rows + 1)
+        size = _parts(max_tokens, max_rows)[-1].stop
+        self._buffer = torch.zeros(size, dtype=torch.int32, device=self._device)
+        self._views = functools.lru_cache(_KEPT_SIZES)(functools.partial(_views, self._buffer))
 
-    def build(self, layout: Layout) -> Batch:
-        """The batch is valid until the next is built."""
-        starts = np.zeros(len(layout.counts) + 1, np.int32)
+    def pack(self, layout: Layout) -> PackedBatch:
+        """This touches nothing on the device, so it can be done while an earlier step runs."""
+        tokens = len(layout.tokens)
+        rows = len(layout.slots)
+        starts = np.zeros(rows + 1, np.int32)
         layout.counts.cumsum(out=starts[1:])
         table_indices, offsets = np.divmod(layout.positions, self._block_size)
-        blocks = self._slots.host_tables[layout.token_slots, table_indices]
-        longer = np.flatnonzero(layout.counts > 1)
+        cache_indices = (
+            self._slots.host_tables[layout.token_slots, table_indices] * self._block_size + offsets
+        )
+        lengths = layout.positions[starts[1:] - 1] + 1
+        arrays = (
+            layout.tokens,
+            layout.token_slots,
+            layout.positions,
+            cache_indices,
+            layout.slots,
+            lengths,
+            starts,
+        )
+        parts = _parts(tokens, rows)
+        numbers = np.zeros(parts[-1].stop, np.int32)
+        for part, array in zip(parts, arrays, strict=True):
+            numbers[part] = array
+        longest = int(layout.counts.max())
+        decodes = int((layout.counts > 1).argmax()) if longest > 1 else rows
+        return PackedBatch(staged(numbers, self._device), tokens, rows, decodes, longest)
+
+    def load(self, packed: PackedBatch) -> Batch:
+        """The batch is valid until the next is loaded."""
+        whole, tokens, token_slots, positions, cache_indices, slots, lengths, starts = self._views(
+            packed.tokens, packed.rows
+        )
+        whole.copy_(packed.numbers, non_blocking=True)
+        last_samples = self._slots.last_samples.index_select(0, token_slots)
+        torch.where(tokens == LAST_SAMPLE, last_samples, tokens, out=tokens)
         return Batch(
-            tokens=self._fill_tokens(layout),
-            positions=self._fill(self._positions, layout.positions),
-            cache_indices=self._fill(self._cache_indices, blocks * self._block_size + offsets),
+            tokens=tokens,
+            positions=positions,
+            cache_indices=cache_indices,
             tables=self._slots.tables,
-            slots=self._fill(self._row_slots, layout.slots),
-            lengths=self._fill(self._lengths, layout.positions[starts[1:] - 1] + 1),
-            starts=self._fill(self._starts, starts),
-            decodes=int(longer[0]) if len(longer) else len(layout.counts),
-            longest=int(layout.counts.max()),
+            slots=slots,
+            lengths=lengths,
+            starts=starts,
+            decodes=packed.decodes,
+            longest=packed.longest,
         )
 
-    def _fill_tokens(self, layout: Layout) -> Tensor:
-        given = upload(layout.tokens, self._device)
-        last_samples = self._slots.last_samples.index_select(0, upload(layout.token_slots, self._device))
-        return torch.where(given == LAST_SAMPLE, last_samples, given, out=self._tokens[: len(layout.tokens)])
 
-    def _fill(self, buffer: Tensor, values: ArrayLike) -> Tensor:
-        source = staged(values, self._device)
-        return buffer[: source.shape[0]].copy_(source, non_blocking=True)
+@functools.lru_cache(_KEPT_SIZES)
+def _parts(tokens: int, rows: int) -> list[slice]:
+    """Places four arrays by token, two by row, and the rows' starts."""
+    parts, start = [], 0
+    for length in (tokens, tokens, tokens, tokens, rows, rows, rows + 1):
+        parts.append(slice(start, start + length))
+        start += length + -length % _ALIGNMENT
+    return parts
+
+
+def _views(buffer: Tensor, tokens: int, rows: int) -> list[Tensor]:
+    parts = _parts(tokens, rows)
+    return [buffer[: parts[-1].stop], *(buffer[part] for part in parts)]

@@ -1,6 +1,7 @@
-"""One rank's work for a step: the forward pass over the paged cache, and then the sampling.
+"""One rank's work for a step: preparing it on the host, the forward pass, and the sampling.
 
-On a CPU each call returns when its work is done. On a GPU it only queues that work, and waits for nothing.
+Preparing may overlap an earlier step. The other two use the device, and take their turns on one thread. On a
+CPU each returns when its work is done. On a GPU it only queues that work, and waits for nothing.
 """
 
 import bisect
@@ -12,10 +13,10 @@ import torch
 from torch import Tensor
 
 from disagg_worker.kernels.kv_cache import KVCache
-from disagg_worker.kernels.upload import upload
+from disagg_worker.kernels.upload import staged, upload
 from disagg_worker.model.graphs import Capture, Replay, batch_buckets
-from disagg_worker.model.inputs import Inputs, Layout
-from disagg_worker.model.sampler import Sampler, TopLogprobs
+from disagg_worker.model.inputs import Inputs, Layout, PackedBatch
+from disagg_worker.model.sampler import Draws, TopLogprobs, sample, score
 from disagg_worker.model.slots import Slots
 from disagg_worker.model.transformer import Transformer
 from disagg_worker.plan import Ints, LogitsProcessors, Logprobs, Plan, StepResult
@@ -24,13 +25,22 @@ _LONGEST_REPLAYED_ROW = 16  # on average. Each token reads its row's KV again, w
 _SCORED_AT_ONCE = 128  # logits are a vocabulary wide, so a prompt's are never held whole
 
 
+@dataclass(slots=True, kw_only=True)
+class Prepared:
+    plan: Plan
+    batch: PackedBatch
+    replays_graph: bool
+    logits_indices: Ints
+    """The tokens of the step after which it samples."""
+    sample_slots: Tensor
+    draws: Draws
+    score_alternatives: int
+
+
 @dataclass(slots=True)
 class Forwarded:
-    """What a forward pass leaves for its sampling. Each sample has a row of logits, a slot and a position."""
-
+    step: Prepared
     logits: Tensor | None
-    slots: Ints
-    positions: Ints
     scores: TopLogprobs | None
     finished: torch.cuda.Event | None
 
@@ -74,39 +84,62 @@ class Runner:
         self._slots = Slots(max_rows + 1, -(-model.max_length // block_size), model.device)
         self._slots.tables[self._padding_slot] = self._slots.host_tables[self._padding_slot] = blocks
         self._inputs = Inputs(self._slots, max_rows, max_tokens, block_size)
-        self._sampler = Sampler(model.backend, self._slots)
         self._forward = model.backend.replayable(functools.partial(model.forward, caches=self._layer_caches))
         self._buckets = batch_buckets(max_rows) if capture else []
         self._graphs = self._capture_decodes(capture) if capture else {}
 
-    @torch.inference_mode()
-    def forward(self, plan: Plan) -> Forwarded:
-        self._slots.update(plan)
+    def prepare(self, plan: Plan) -> Prepared:
+        """Steps must be prepared in the order in which they are to run."""
+        self._slots.update_host(plan)
         layout = Layout.of(plan)
-        hidden = self._hidden_states(layout)
-        scores = self._score(hidden, layout, plan.scored) if len(plan.scored) else None
         # A row samples after its last tokens.
-        unsampled = (plan.counts - plan.samples).cumsum().repeat(plan.samples)
-        indices = unsampled + np.arange(len(unsampled))
-        logits = self._logits(hidden, indices) if len(indices) else None
-        positions = layout.positions[indices] + 1
-        return Forwarded(logits, layout.token_slots[indices], positions, scores, self._mark())
+        unsampled = (plan.counts - plan.samples).cumsum(dtype=np.int32).repeat(plan.samples)
+        indices = unsampled + np.arange(len(unsampled), dtype=np.int32)
+        slots = layout.token_slots[indices]
+        size = self._graph_size(plan)
+        return Prepared(
+            plan=plan,
+            batch=self._inputs.pack(layout.as_decodes(size, self._padding_slot) if size else layout),
+            replays_graph=size is not None,
+            logits_indices=indices,
+            sample_slots=staged(slots.astype(np.int64), self.model.device),
+            draws=Draws.of(self._slots, slots, layout.positions[indices] + 1),
+            score_alternatives=self._slots.alternatives(layout.token_slots[plan.scored[:, 0]]) or 0,
+        )
 
     @torch.inference_mode()
-    def sample(self, step: Forwarded, processors: LogitsProcessors) -> Sampled:
+    def forward(self, step: Prepared) -> Forwarded:
+        self._slots.update_device(step.plan)
+        batch = self._inputs.load(step.batch)
+        if step.replays_graph:
+            hidden = self._graphs[step.batch.tokens]()[: len(step.plan.tokens)]
+        else:
+            hidden = self._forward(batch)
+        scores = self._score(hidden, step.plan.scored, step.score_alternatives)
+        logits = self._logits(hidden, step.logits_indices) if len(step.logits_indices) else None
+        return Forwarded(step, logits, scores, self._mark())
+
+    @torch.inference_mode()
+    def sample(self, forwarded: Forwarded, processors: LogitsProcessors) -> Sampled:
         """Rank 0 draws the tokens. Every rank keeps them, for the rows that go on from their last sample."""
         model = self.model
+        step = forwarded.step
         tokens = logprobs = None
-        if step.logits is not None:
+        if forwarded.logits is not None:
             if model.shard.rank == 0:
-                tokens, logprobs = self._sampler.sample(step.logits, step.slots, step.positions, processors)
+                tokens, logprobs = sample(model.backend, forwarded.logits, step.draws, processors)
             else:
-                tokens = torch.empty(len(step.slots), dtype=torch.int64, device=model.device)
+                tokens = torch.empty(len(step.logits_indices), dtype=torch.int64, device=model.device)
             model.shard.broadcast(tokens)
+            slots = step.sample_slots.to(model.device, non_blocking=True)
             # A row that has failed runs once more before the host hears of it, and needs a valid token.
-            self._slots.last_samples[upload(step.slots, model.device)] = tokens.clamp(min=0).int()
+            self._slots.last_samples.index_copy_(0, slots, tokens.clamp(min=0).int())
             tokens = tokens.to("cpu", non_blocking=True)
-        return Sampled(tokens, _to_host(logprobs), _to_host(step.scores), self._mark())
+        return Sampled(tokens, _to_host(logprobs), _to_host(forwarded.scores), self._mark())
+
+    def run(self, plan: Plan) -> StepResult:
+        """Does a whole step with no logits processors, and waits for it."""
+        return self.sample(self.forward(self.prepare(plan)), LogitsProcessors()).result()
 
     @torch.inference_mode()
     def fill_with_noise(self) -> None:
@@ -114,27 +147,24 @@ class Runner:
         for cache in self._layer_caches.values():
             cache.copy_(torch.randn_like(cache[0]))
 
-    def _hidden_states(self, layout: Layout) -> Tensor:
-        count = len(layout.tokens)
-        if not self._graphs or count > min(self._buckets[-1], _LONGEST_REPLAYED_ROW * len(layout.slots)):
-            return self._forward(self._inputs.build(layout))
-        size = self._buckets[bisect.bisect_left(self._buckets, count)]
-        self._inputs.build(layout.as_decodes(size, self._padding_slot))
-        return self._graphs[size]()[:count]
+    def _graph_size(self, plan: Plan) -> int | None:
+        count = len(plan.tokens)
+        if not self._graphs or count > min(self._buckets[-1], _LONGEST_REPLAYED_ROW * len(plan.slots)):
+            return None
+        return self._buckets[bisect.bisect_left(self._buckets, count)]
 
     def _logits(self, hidden: Tensor, indices: Ints) -> Tensor:
         if len(indices) < hidden.shape[0]:
             hidden = hidden.index_select(0, upload(indices, hidden.device))
         return self.model.logits(hidden)
 
-    def _score(self, hidden: Tensor, layout: Layout, scored: Ints) -> TopLogprobs | None:
-        alternatives = self._slots.alternatives(layout.token_slots[scored[:, 0]]) or 0
+    def _score(self, hidden: Tensor, scored: Ints, alternatives: int) -> TopLogprobs | None:
         parts = []
         for first in range(0, len(scored), _SCORED_AT_ONCE):
             indices, tokens = scored[first : first + _SCORED_AT_ONCE].T.copy()
             logits = self._logits(hidden, indices)
             if self.model.shard.rank == 0:
-                parts.append(self._sampler.score(logits, upload(tokens, hidden.device), alternatives))
+                parts.append(score(self.model.backend, logits, upload(tokens, hidden.device), alternatives))
         if not parts:
             return None
         return torch.cat([ids for ids, _ in parts]), torch.cat([values for _, values in parts])
@@ -152,7 +182,7 @@ class Runner:
         no_rows = Layout(*np.zeros((len(Layout._fields), 0), np.int32))
         graphs = {}
         for size in reversed(self._buckets):  # the smaller ones reuse the largest one's memory
-            batch = self._inputs.build(no_rows.as_decodes(size, self._padding_slot))
+            batch = self._inputs.load(self._inputs.pack(no_rows.as_decodes(size, self._padding_slot)))
             graphs[size] = capture(functools.partial(self._forward, batch))
         return graphs
 

@@ -1,6 +1,6 @@
 """From logits to tokens. A draw depends on its seed, choice and position, and on nothing else."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -21,26 +21,35 @@ _SPLITMIX64 = [
 TopLogprobs = tuple[Tensor, Tensor]
 
 
+class Draws(NamedTuple):
+    """A snapshot of what decides each of a step's samples, besides its logits."""
+
+    settings: NDArray[np.float32]
+    keys: NDArray[np.int32]
+    alternatives: int | None
+
+    @classmethod
+    def of(cls, state: Slots, slots: Ints, positions: Ints) -> Self:
+        """`positions` are those of the new tokens."""
+        return cls(state.settings[slots], _keys(state.seeds[slots], positions), state.alternatives(slots))
+
+
 class Samples(NamedTuple):
     tokens: Tensor
     logprobs: TopLogprobs | None
 
 
-class Sampler:
-    def __init__(self, backend: Backend, slots: Slots) -> None:
-        self._backend = backend
-        self._slots = slots
+def sample(backend: Backend, logits: Tensor, draws: Draws, processors: LogitsProcessors) -> Samples:
+    """Logprobs are the model's own, before any processor, temperature or filter."""
+    scores = logits_processors.apply(processors, logits) if processors else logits
+    tokens = backend.sample(scores, draws.settings, draws.keys)
+    if draws.alternatives is None:
+        return Samples(tokens, None)
+    return Samples(tokens, score(backend, logits, tokens, draws.alternatives))
 
-    def sample(self, logits: Tensor, slots: Ints, positions: Ints, processors: LogitsProcessors) -> Samples:
-        """`positions` are those of the new tokens. Logprobs are the model's own, before any processing."""
-        scores = logits_processors.apply(processors, logits) if processors else logits
-        keys = _keys(self._slots.seeds[slots], positions)
-        tokens = self._backend.sample(scores, self._slots.settings[slots], keys)
-        alternatives = self._slots.alternatives(slots)
-        return Samples(tokens, None if alternatives is None else self.score(logits, tokens, alternatives))
 
-    def score(self, logits: Tensor, tokens: Tensor, alternatives: int) -> TopLogprobs:
-        return self._backend.logprobs(logits, tokens.to(torch.int64), min(alternatives, logits.shape[1]))
+def score(backend: Backend, logits: Tensor, tokens: Tensor, alternatives: int) -> TopLogprobs:
+    return backend.logprobs(logits, tokens.to(torch.int64), min(alternatives, logits.shape[1]))
 
 
 def _keys(seeds: NDArray[np.int64], positions: Ints) -> NDArray[np.int32]:

@@ -11,7 +11,10 @@ _NO_LOGPROBS = -1
 
 
 class Slots:
-    """A slot needs no clearing when its sequence leaves, since the next one writes all that it reads."""
+    """The host's arrays change when a step is launched, and the device's when that step runs.
+
+    A slot needs no clearing when its sequence leaves, since the next one writes all that it reads.
+    """
 
     def __init__(self, count: int, table_length: int, device: torch.device) -> None:
         self.tables = torch.zeros(count, table_length, dtype=torch.int32, device=device)
@@ -28,16 +31,18 @@ class Slots:
         self.seeds[slot] = settings.seed, settings.choice
         self._logprobs[slot] = _NO_LOGPROBS if settings.logprobs is None else settings.logprobs
 
-    def update(self, plan: Plan) -> None:
+    def update_host(self, plan: Plan) -> None:
         for slot, settings in plan.joined:
             self.join(slot, settings)
+        slots, indices, blocks = plan.new_blocks.T
+        self.host_tables[slots, indices] = blocks
+
+    def update_device(self, plan: Plan) -> None:
         if len(plan.new_blocks):
-            slots, indices, blocks = plan.new_blocks.T
-            self.host_tables[slots, indices] = blocks
-            on_device = upload(plan.new_blocks, self.tables.device).unbind(1)
-            self.tables[on_device[0], on_device[1]] = on_device[2]
+            slots, indices, blocks = upload(plan.new_blocks, self.tables.device).unbind(1)
+            self.tables[slots, indices] = blocks
 
     def alternatives(self, slots: NDArray[np.integer]) -> int | None:
         """Returns the most that any of these slots asks for, or None if none wants logprobs."""
-        most = int(self._logprobs[slots].max())
+        most = int(self._logprobs[slots].max(initial=_NO_LOGPROBS))
         return None if most == _NO_LOGPROBS else most

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from disagg_worker.model.runner import Runner
-from disagg_worker.model.sampler import Sampler
+from disagg_worker.model.sampler import Draws, sample
 from disagg_worker.model.slots import Slots
 from disagg_worker.plan import LogitsProcessors, Plan, SamplerSettings
 
@@ -15,7 +15,7 @@ def warm_up(runner: Runner, tokens: int, samples: int) -> None:
     whole, rest = divmod(tokens, length)
     prompts = ([rest] if rest else []) + [length] * whole
     for counts in ([1], prompts[-runner.max_rows :]):
-        runner.sample(runner.forward(_trial(runner, counts)), LogitsProcessors()).result()
+        runner.run(_trial(runner, counts))
     if samples:
         _draw(runner, samples)
 
@@ -43,4 +43,4 @@ def _draw(runner: Runner, samples: int) -> None:
     slots.join(0, SamplerSettings(temperature=1, top_p=0.5, logprobs=1))
     logits = torch.zeros(samples, model.config.vocab_size, device=model.device)
     zeros = np.zeros(samples, np.int32)
-    Sampler(model.backend, slots).sample(logits, zeros, zeros, LogitsProcessors())
+    sample(model.backend, logits, Draws.of(slots, zeros, zeros), LogitsProcessors())

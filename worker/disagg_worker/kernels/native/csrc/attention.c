@@ -26,7 +26,7 @@ struct attention {
 // The running softmax of a piece's queries.
 struct softmax {
   float peaks[QUERIES];
-  floats totals[QUERIES];                // the sum of each query's weights, lane by lane
+  floats totals[QUERIES];               // the sum of each query's weights, lane by lane
   float sums[QUERIES * MAX_HEAD_SIZE];  // the weighted values, each padded to whole strips
 };
 
@@ -96,9 +96,10 @@ static void score(float scores[][KEYS], const float *queries, int64_t query_coun
 
 // Turns one query's scores into weights, of which the first `visible` count, and rescales its sums.
 static void weigh(struct softmax *softmax, int64_t query, float *scores, int64_t visible, int64_t padded) {
-  if (visible < KEYS)
-    for (int key = 0; key < KEYS; key += LANES)
-      store(scores + key, choose(lane_numbers() + key < (int32_t)visible, load(scores + key), splat(-INFINITY)));
+  for (int key = 0; visible < KEYS && key < KEYS; key += LANES) {
+    ints seen = lane_numbers() + key < (int32_t)visible;
+    store(scores + key, choose(seen, load(scores + key), splat(-INFINITY)));
+  }
   floats peaks = splat(softmax->peaks[query]);
   for (int key = 0; key < KEYS; key += LANES) peaks = larger(load(scores + key), peaks);
   if (any(peaks > softmax->peaks[query])) {
@@ -117,20 +118,30 @@ static void weigh(struct softmax *softmax, int64_t query, float *scores, int64_t
   softmax->totals[query] = total;
 }
 
+// Copies some columns of each value, which lie `distance` bytes after its key.
+INLINE void copy_values(float strip[restrict][STRIP], const char *const *keys, int64_t key_count,
+                        int64_t distance, int64_t columns, const struct cache *cache) {
+  const bool is_wide = cache->number_bytes == sizeof(float);
+  for (int64_t key = 0; key < key_count; key++) {
+    const bfloat16 *restrict value = (const bfloat16 *)(keys[key] + distance);
+    if (is_wide)
+      memcpy(strip[key], value, columns * sizeof(float));
+    else
+      for (int64_t index = 0; index < columns; index++) strip[key][index] = widen(value[index]);
+  }
+}
+
 static void add_values(float *sums, float weights[][KEYS], int64_t query_count, const char *const *keys,
                        int64_t key_count, const struct cache *cache, int64_t padded) {
   _Alignas(64) float strip[KEYS][STRIP];
   for (int64_t first = 0; first < padded; first += STRIP) {
     const int64_t columns = least(STRIP, cache->head_size - first);
     const int64_t distance = value_distance(cache) + first * cache->number_bytes;
-    if (columns < STRIP) memset(strip, 0, sizeof strip);
-    for (int64_t key = 0; key < key_count; key++) {
-      const void *value = keys[key] + distance;
-      if (cache->number_bytes == sizeof(float))
-        for (int64_t index = 0; index < columns; index++) strip[key][index] = ((const float *)value)[index];
-      else
-        for (int64_t index = 0; index < columns; index++)
-          strip[key][index] = widen(((const bfloat16 *)value)[index]);
+    if (columns == STRIP) {  // the compiler makes the most of a constant width
+      copy_values(strip, keys, key_count, distance, STRIP, cache);
+    } else {
+      memset(strip, 0, sizeof strip);
+      copy_values(strip, keys, key_count, distance, columns, cache);
     }
     multiply_strip(&(struct strip_product){
         .format = FLOATS,

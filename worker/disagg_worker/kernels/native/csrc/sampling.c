@@ -43,7 +43,8 @@ static float amount_from(const struct distribution *row, float floor, bool weigh
   for (int64_t token = 0; token < row->size; token += CHAINS * LANES)
     for (int chain = 0; chain < CHAINS; chain++) {
       int64_t at = token + chain * LANES;
-      sums[chain] += choose(load(row->scores + at) >= floor, weighted ? load(row->weights + at) : splat(1), splat(0));
+      floats amounts = weighted ? load(row->weights + at) : splat(1);
+      sums[chain] += choose(load(row->scores + at) >= floor, amounts, splat(0));
     }
   return sum_of_lanes(sums[0] + sums[1] + sums[2] + sums[3]);
 }
@@ -166,6 +167,7 @@ static void logprobs_piece(const void *arguments, int64_t row, int thread) {
   const struct logprobs *a = arguments;
   const float *logits = a->logits + row * a->vocabulary;
   int64_t best = best_token(logits, a->vocabulary), *ids = a->ids + row * (1 + a->alternatives);
+  float *values = a->values + row * (1 + a->alternatives);
   float peak = best < 0 ? NAN : logits[best];
   floats totals = splat(0);
   for (int64_t token = 0; token < a->vocabulary; token += LANES)
@@ -174,7 +176,9 @@ static void logprobs_piece(const void *arguments, int64_t row, int thread) {
   ids[0] = a->tokens[row] < 0 ? 0 : a->tokens[row];
   find_likeliest(ids + 1, a->alternatives, logits, a->vocabulary);
   for (int64_t place = 0; place <= a->alternatives; place++)
-    a->values[row * (1 + a->alternatives) + place] = fmaxf(logits[ids[place]] - peak - log_total, LOWEST_LOGPROB);
+    values[place] = fmaxf(logits[ids[place]] - peak - log_total, LOWEST_LOGPROB);
 }
 
-EXPORT void logprobs(struct pool *pool, const struct logprobs *a) { run_pieces(pool, logprobs_piece, a, a->rows); }
+EXPORT void logprobs(struct pool *pool, const struct logprobs *a) {
+  run_pieces(pool, logprobs_piece, a, a->rows);
+}
