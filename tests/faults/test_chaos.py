@@ -33,7 +33,7 @@ def test_a_drill_in_bfloat16_has_nothing_wrong_hung_or_leaked(tiny, repeats):
 
 def test_a_drill_in_bfloat16_is_refused_where_workers_would_round_differently(tiny):
     drill = disagg("chaos", "-f-", "--dtype=bfloat16", stdin=manifest(tiny, gen={"tensorParallel": 2}))
-    assert (drill.returncode, "unequal tensorParallel" in drill.stderr) == (1, True)
+    assert (drill.returncode, "unequal tensorParallel" in drill.stderr) == (2, True)
 
 
 def test_a_drill_that_kills_and_freezes_single_ranks_over_a_shared_disk_is_as_clean(tiny, tmp_path):

@@ -17,7 +17,7 @@ def sample(backend):
         slots = Slots(len(rows), 1, logits.device)
         for slot, settings in enumerate(rows):
             slots.join(slot, settings)
-        draws = sampler.Draws.of(slots, np.arange(len(rows)), np.array(positions, np.int32))
+        draws = sampler.Draws.of(slots, np.arange(len(rows)), np.array(positions))
         samples = sampler.sample(backend, logits, draws, processors or LogitsProcessors())
         return samples._replace(tokens=samples.tokens.tolist())
 

@@ -14,6 +14,7 @@ from disagg_worker.model.runner import Runner
 from disagg_worker.model.transformer import Transformer
 from disagg_worker.model.weights import StoredWeights
 from disagg_worker.scheduling.limits import Limits
+from disagg_worker.scheduling.output import in_full
 from disagg_worker.scheduling.scheduler import Scheduler
 from disagg_worker.scheduling.sequence import Generation
 
@@ -67,7 +68,7 @@ class Stepper:
         if stepped := self.executor.in_flight > 0:
             self.pipeline.land()
         for name, event in self.scheduler.take_output().events:
-            self.events[name].append(event)
+            self.events[name].append(in_full(event))
         return stepped
 
     def run(self):
@@ -94,4 +95,4 @@ class Stepper:
     def assert_nothing_held(self):
         scheduler = self.scheduler
         assert scheduler.pool.available == scheduler.limits.blocks
-        assert sorted(scheduler.free_slots) == list(range(scheduler.limits.slots))
+        assert sorted(scheduler.slots.free) == list(range(scheduler.limits.slots))

@@ -80,14 +80,14 @@ def plan_of(spans, samples=0):
         (slot, *entry) for slot, span in zip(slots, spans, strict=True) for entry in enumerate(span.blocks)
     ]
     return Plan(
-        slots=np.array(slots, np.int32),
-        starts=np.array([span.old for span in spans], np.int32),
-        counts=np.array([span.new for span in spans], np.int32),
-        samples=np.full(len(spans), samples, np.int32),
-        tokens=np.zeros(sum(span.new for span in spans), np.int32),
+        slots=np.array(slots, np.int64),
+        starts=np.array([span.old for span in spans], np.int64),
+        counts=np.array([span.new for span in spans], np.int64),
+        samples=np.full(len(spans), samples, np.int64),
+        tokens=np.zeros(sum(span.new for span in spans), np.int64),
         joined=[(slot, SamplerSettings()) for slot in slots],
-        new_blocks=np.array(blocks, np.int32),
-        scored=np.zeros((0, 2), np.int32),
+        new_blocks=np.array(blocks, np.int64),
+        scored=np.zeros((0, 2), np.int64),
     )
 
 

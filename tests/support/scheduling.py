@@ -10,6 +10,7 @@ from collections import defaultdict, deque
 from disagg_core.wire import Peer
 from disagg_worker.plan import LAST_SAMPLE, StepResult
 from disagg_worker.scheduling.limits import Limits
+from disagg_worker.scheduling.output import in_full
 from disagg_worker.scheduling.scheduler import Scheduler
 
 CTX = Peer("ctx-0", "", "ctx's incarnation")
@@ -90,8 +91,8 @@ class Worker:
 
     def land(self, now=0):
         if self._is_sampling:
-            plan, rows = self.plans.popleft(), self.scheduler.steps[0].rows
-            known = [row.sequence.tokens if self._checks_kv else None for row in rows]
+            plan, sequences = self.plans.popleft(), self.scheduler.steps[0].sequences
+            known = [sequence.tokens if self._checks_kv else None for sequence in sequences]
             samples = [rank.forward(plan, known) for rank in self.ranks]
             self.scheduler.land(StepResult(samples[0]), now)
             self._is_sampling = False
@@ -108,7 +109,7 @@ class Worker:
 
     def collect(self):
         output = self.scheduler.take_output()
-        self.events += output.events
+        self.events += [(name, in_full(event)) for name, event in output.events]
         self.reads += output.reads
 
     def said(self, kind, name=None):

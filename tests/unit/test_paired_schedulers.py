@@ -288,7 +288,7 @@ class Pair(RuleBasedStateMachine):
     def only_the_admitted_have_slots_and_blocks_and_each_has_its_own_slot(self):
         for scheduler in (self.ctx.scheduler, self.gen.scheduler):
             slots = [sequence.slot for sequence in scheduler.in_states(*ADMITTED)]
-            assert sorted(slots + scheduler.free_slots) == list(range(scheduler.limits.slots))
+            assert sorted(slots + scheduler.slots.free) == list(range(scheduler.limits.slots))
             assert not any(sequence.blocks for sequence in scheduler.in_states(State.WAITING))
 
     def teardown(self):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-Ints = NDArray[np.int32]
+Ints = NDArray[np.int64]
 
 LAST_SAMPLE = -1
 """Stands in a plan's tokens for the one that its slot sampled last, which the host has not seen yet."""

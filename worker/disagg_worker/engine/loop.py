@@ -29,6 +29,8 @@ from disagg_worker.scheduling.scheduler import Scheduler
 from disagg_worker.scheduling.sequence import Generation, Matcher, Prefill
 from disagg_worker.transfer.interface import ConnectorCopy, Ended, RemoteRead
 
+_ACTIVITY_SECONDS = 0.05  # that the status may lag while nothing happens but tokens
+
 
 class Engine:
     def __init__(
@@ -49,6 +51,7 @@ class Engine:
         self._gate = gate
         self._executor = ranks.own.executor
         self._pipeline = Pipeline(scheduler, self._executor, ranks)
+        self._activity_reported = 0.0
         self._activity = Activity(
             fill_gate=gate.status if gate else None,
             connector=ConnectorStatus(name=connector) if connector else None,
@@ -152,7 +155,16 @@ class Engine:
             self._ranks.order(Start(copy.id, ConnectorCopy(copy.owner, copy.saving, keys, copy.blocks)))
         for transfer_id in output.abandoned:
             self._ranks.order(Abandon(transfer_id))
-        self._channel.send(Report(output.events, self._current_activity(), self._executor.step_seconds))
+        self._report(output)
+
+    def _report(self, output: Output) -> None:
+        now = time.monotonic()
+        only_streams = {type(event) for _, event in output.events} == {int}
+        activity = None
+        if not only_streams or now - self._activity_reported >= _ACTIVITY_SECONDS:
+            activity = self._current_activity()
+            self._activity_reported = now
+        self._channel.send(Report(output.events, activity, self._executor.step_seconds))
 
     def _current_activity(self) -> Activity:
         scheduler = self._scheduler

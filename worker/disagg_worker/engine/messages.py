@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from disagg_core.record import Record
-from disagg_core.wire import Generate, Offer, Pool, Token
+from disagg_core.wire import Generate, Offer, Pool
 from disagg_core.worker_status import Activity, Fault, LoadedModel, Progress
 from disagg_worker.scheduling.output import Event
 
 HEADER = struct.Struct("<I")
-_PackedReport = tuple[list[str], list[Event | int], Activity, float]
 
 
 class RankConfig(Record):
@@ -86,24 +85,11 @@ class Joined:
 class Report:
     """This is sent on every turn of rank 0's loop, idle or not, so it also shows that the loop is alive."""
 
-    events: list[tuple[str, Event]]
-    activity: Activity
+    events: list[tuple[str, Event | int]]
+    activity: Activity | None
+    """This is left out of most reports that have only tokens in mid-stream."""
     step_seconds: float
     """How long the running step has taken so far, or 0 if there is none."""
-
-    def __getstate__(self) -> _PackedReport:
-        """Nearly every event is a bare token, which is cheaper to pickle as an int."""
-        events = [
-            event.id if type(event) is Token and not event.finish and event.logprob is None else event
-            for _, event in self.events
-        ]
-        return [attempt for attempt, _ in self.events], events, self.activity, self.step_seconds
-
-    def __setstate__(self, state: _PackedReport) -> None:
-        attempts, events, self.activity, self.step_seconds = state
-        self.events = list(
-            zip(attempts, [Token(e) if isinstance(e, int) else e for e in events], strict=True)
-        )
 
 
 @dataclass(slots=True)

@@ -24,6 +24,7 @@ from disagg_worker.front.engine_process import EngineProcesses
 from disagg_worker.front.legs import Legs
 from disagg_worker.front.memory import oom_kills
 from disagg_worker.front.watchdog import Watchdog
+from disagg_worker.scheduling.output import in_full
 
 log = logging.getLogger(__name__)
 
@@ -125,12 +126,12 @@ class Worker:
     def _take(self, rank: int, update: Update) -> None:
         match update:
             case Report():
-                self._activity = update.activity
+                self._activity = update.activity or self._activity
                 self._watchdog.turned(rank, update.step_seconds, time.monotonic())
                 for attempt, event in update.events:
                     if leg := self.legs.get(attempt):
-                        leg.tell(event)
-                if (gate := update.activity.fill_gate) and gate.state == "Failed" and gate.failure:
+                        leg.tell(in_full(event))
+                if (gate := self._activity.fill_gate) and gate.state == "Failed" and gate.failure:
                     self._go_down("Failed" if gate.failure.reason.incurable else "Stalled", gate.failure)
             case Turned():
                 self._watchdog.turned(rank, update.step_seconds, time.monotonic())

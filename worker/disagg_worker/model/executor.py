@@ -21,6 +21,7 @@ class Executor:
         """`on_result` is called from another thread whenever a step has finished or failed."""
         self.runner = runner
         self._on_result = on_result
+        self._is_gpu = runner.model.device.type == "cuda"
         self._running = ThreadPoolExecutor(1, "runner", initializer=self._choose_device)
         self._waiting = ThreadPoolExecutor(1, "results", initializer=self._choose_device)
         self._unsampled: Future[Forwarded] | None = None
@@ -65,8 +66,11 @@ class Executor:
         forwarded = self._unsampled
         assert forwarded
         self._unsampled = None
-        sampled = self._running.submit(lambda: self.runner.sample(forwarded.result(), processors))
-        result = self._waiting.submit(lambda: sampled.result().result())
+        if self._is_gpu:
+            queued = self._running.submit(lambda: self.runner.sample(forwarded.result(), processors))
+            result = self._waiting.submit(lambda: queued.result().result())
+        else:
+            result = self._running.submit(lambda: self.runner.sample(forwarded.result(), processors).result())
         on_result = self._on_result
         result.add_done_callback(lambda _: on_result())
         self._results.append(result)
@@ -78,5 +82,6 @@ class Executor:
         return result
 
     def _choose_device(self) -> None:
-        if self.runner.model.device.type == "cuda":
-            torch.cuda.set_device(self.runner.model.device)
+        """Each thread has a current GPU of its own, which starts as the first."""
+        if self._is_gpu:
+            torch.cuda.set_device(self.runner.caches[0].data.device)

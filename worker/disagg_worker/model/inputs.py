@@ -27,8 +27,8 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, plan: Plan) -> Self:
-        offsets = plan.counts.cumsum(dtype=np.int32) - plan.counts
-        positions = np.arange(len(plan.tokens), dtype=np.int32) + (plan.starts - offsets).repeat(plan.counts)
+        offsets = plan.counts.cumsum() - plan.counts
+        positions = np.arange(len(plan.tokens)) + (plan.starts - offsets).repeat(plan.counts)
         return cls(plan.slots, plan.counts, plan.tokens, plan.slots.repeat(plan.counts), positions)
 
     def as_decodes(self, size: int, padding_slot: int) -> "Layout":
@@ -67,7 +67,7 @@ class Inputs:
         """This touches nothing on the device, so it can be done while an earlier step runs."""
         tokens = len(layout.tokens)
         rows = len(layout.slots)
-        starts = np.zeros(rows + 1, np.int32)
+        starts = np.zeros(rows + 1, np.int64)
         layout.counts.cumsum(out=starts[1:])
         table_indices, offsets = np.divmod(layout.positions, self._block_size)
         cache_indices = (

@@ -34,7 +34,7 @@ class Prepared:
     """The tokens of the step after which it samples."""
     sample_slots: Tensor
     draws: Draws
-    score_alternatives: int
+    score_alternatives: int | None
 
 
 @dataclass(slots=True)
@@ -93,8 +93,8 @@ class Runner:
         self._slots.update_host(plan)
         layout = Layout.of(plan)
         # A row samples after its last tokens.
-        unsampled = (plan.counts - plan.samples).cumsum(dtype=np.int32).repeat(plan.samples)
-        indices = unsampled + np.arange(len(unsampled), dtype=np.int32)
+        unsampled = (plan.counts - plan.samples).cumsum().repeat(plan.samples)
+        indices = unsampled + np.arange(len(unsampled))
         slots = layout.token_slots[indices]
         size = self._graph_size(plan)
         return Prepared(
@@ -102,9 +102,9 @@ class Runner:
             batch=self._inputs.pack(layout.as_decodes(size, self._padding_slot) if size else layout),
             replays_graph=size is not None,
             logits_indices=indices,
-            sample_slots=staged(slots.astype(np.int64), self.model.device),
+            sample_slots=staged(slots, self.model.device),
             draws=Draws.of(self._slots, slots, layout.positions[indices] + 1),
-            score_alternatives=self._slots.alternatives(layout.token_slots[plan.scored[:, 0]]) or 0,
+            score_alternatives=self._slots.alternatives(layout.token_slots[plan.scored[:, 0]]),
         )
 
     @torch.inference_mode()
@@ -115,7 +115,7 @@ class Runner:
             hidden = self._graphs[step.batch.tokens]()[: len(step.plan.tokens)]
         else:
             hidden = self._forward(batch)
-        scores = self._score(hidden, step.plan.scored, step.score_alternatives)
+        scores = self._score(hidden, step.plan.scored, step.score_alternatives or 0)
         logits = self._logits(hidden, step.logits_indices) if len(step.logits_indices) else None
         return Forwarded(step, logits, scores, self._mark())
 
@@ -179,7 +179,7 @@ class Runner:
 
     @torch.inference_mode()
     def _capture_decodes(self, capture: Capture) -> dict[int, Replay]:
-        no_rows = Layout(*np.zeros((len(Layout._fields), 0), np.int32))
+        no_rows = Layout(*np.zeros((len(Layout._fields), 0), np.int64))
         graphs = {}
         for size in reversed(self._buckets):  # the smaller ones reuse the largest one's memory
             batch = self._inputs.load(self._inputs.pack(no_rows.as_decodes(size, self._padding_slot)))

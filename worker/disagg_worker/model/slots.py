@@ -8,6 +8,10 @@ from disagg_worker.kernels.upload import upload
 from disagg_worker.plan import Ints, Plan, SamplerSettings
 
 _NO_LOGPROBS = -1
+_GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
+_ROUNDS = [
+    (np.uint64(a), np.uint64(b)) for a, b in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
+]
 
 
 class Slots:
@@ -18,17 +22,17 @@ class Slots:
 
     def __init__(self, count: int, table_length: int, device: torch.device) -> None:
         self.tables = torch.zeros(count, table_length, dtype=torch.int32, device=device)
-        self.host_tables: Ints = np.zeros((count, table_length), np.int32)
+        self.host_tables = np.zeros((count, table_length), np.int32)
         self.last_samples = torch.zeros(count, dtype=torch.int32, device=device)
         self.settings = np.zeros((count, 4), np.float32)
         """Each slot's temperature, min_p, top_p and top_k."""
-        self.seeds = np.zeros((count, 2), np.int64)
-        """Each slot's seed and choice."""
+        self._seeds = np.zeros(count, np.uint64)
         self._logprobs = np.full(count, _NO_LOGPROBS)
 
     def join(self, slot: int, settings: SamplerSettings) -> None:
         self.settings[slot] = settings.temperature, settings.min_p, settings.top_p, settings.top_k
-        self.seeds[slot] = settings.seed, settings.choice
+        seed, choice = np.array([[settings.seed], [settings.choice]], np.int64).view(np.uint64)
+        self._seeds[slot] = _mixed(_mixed(seed) + choice)[0]
         self._logprobs[slot] = _NO_LOGPROBS if settings.logprobs is None else settings.logprobs
 
     def update_host(self, plan: Plan) -> None:
@@ -40,9 +44,22 @@ class Slots:
     def update_device(self, plan: Plan) -> None:
         if len(plan.new_blocks):
             slots, indices, blocks = upload(plan.new_blocks, self.tables.device).unbind(1)
-            self.tables[slots, indices] = blocks
+            self.tables.index_put_((slots, indices), blocks.int())
 
-    def alternatives(self, slots: NDArray[np.integer]) -> int | None:
+    def keys(self, slots: Ints, positions: Ints) -> NDArray[np.int32]:
+        """Returns the two words of randomness for a draw, which mix its seed, choice and position."""
+        return _mixed(self._seeds[slots] + positions.view(np.uint64)).view(np.int32).reshape(-1, 2)
+
+    def alternatives(self, slots: Ints) -> int | None:
         """Returns the most that any of these slots asks for, or None if none wants logprobs."""
         most = int(self._logprobs[slots].max(initial=_NO_LOGPROBS))
         return None if most == _NO_LOGPROBS else most
+
+
+def _mixed(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """Does one step of SplitMix64."""
+    state = state + _GOLDEN_RATIO
+    for shift, factor in _ROUNDS:
+        state ^= state >> shift
+        state *= factor
+    return state

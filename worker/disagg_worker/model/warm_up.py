@@ -22,17 +22,17 @@ def warm_up(runner: Runner, tokens: int, samples: int) -> None:
 
 def _trial(runner: Runner, counts: list[int]) -> Plan:
     """Every row is in slot 0, and writes to the padding block."""
-    zeros = np.zeros(len(counts), np.int32)
+    zeros = np.zeros(len(counts), np.int64)
     table = [(0, index, runner.padding_block) for index in range(-(-max(counts) // runner.block_size))]
     return Plan(
         slots=zeros,
         starts=zeros,
-        counts=np.array(counts, np.int32),
-        samples=(np.arange(len(counts)) == 0).astype(np.int32),
-        tokens=np.zeros(sum(counts), np.int32),
+        counts=np.array(counts, np.int64),
+        samples=(np.arange(len(counts)) == 0).astype(np.int64),
+        tokens=np.zeros(sum(counts), np.int64),
         joined=[(0, SamplerSettings())],
-        new_blocks=np.array(table, np.int32),
-        scored=np.zeros((0, 2), np.int32),
+        new_blocks=np.array(table, np.int64),
+        scored=np.zeros((0, 2), np.int64),
     )
 
 
@@ -42,5 +42,5 @@ def _draw(runner: Runner, samples: int) -> None:
     slots = Slots(1, 1, model.device)
     slots.join(0, SamplerSettings(temperature=1, top_p=0.5, logprobs=1))
     logits = torch.zeros(samples, model.config.vocab_size, device=model.device)
-    zeros = np.zeros(samples, np.int32)
+    zeros = np.zeros(samples, np.int64)
     sample(model.backend, logits, Draws.of(slots, zeros, zeros), LogitsProcessors())

@@ -26,7 +26,7 @@ class Admission:
         """A connector has filled this many blocks. The rest is read from CTX, or computed."""
         table = self._table
         tokens = blocks * table.limits.block_size
-        sequence.resume_from(sequence.computed_tokens + tokens)
+        sequence.computed_tokens += tokens
         sequence.saved_blocks += blocks
         table.counters.loaded_tokens += tokens
         table.publish(sequence)
@@ -41,7 +41,7 @@ class Admission:
         for sequence in table.in_states(State.WAITING):
             if sequence.awaited_hash in table.pending_prefixes:
                 continue
-            if not table.free_slots:
+            if not table.slots.free:
                 return False
             hashes = sequence.block_hashes(size)[: sequence.reusable_tokens // size]
             prefix = table.pool.find(hashes)
@@ -59,11 +59,11 @@ class Admission:
 
     def _occupy(self, sequence: Sequence, blocks: list[int], cached_blocks: int, now: float) -> None:
         table = self._table
-        sequence.slot = table.free_slots.pop()
         sequence.blocks = blocks
         sequence.published_blocks = cached_blocks
         sequence.deadline = None
-        sequence.resume_from(cached_blocks * table.limits.block_size)
+        sequence.computed_tokens = cached_blocks * table.limits.block_size
+        table.slots.occupy(sequence)
         table.pending_prefixes.add(sequence)
         if sequence.prefilled:
             table.counters.prompt_tokens += len(sequence.tokens)
@@ -81,17 +81,17 @@ class Admission:
         if sequence.prefilled:
             sequence.prefilled.cached_tokens = sequence.computed_tokens
         table.hooks.on_admission(sequence)
-        sequence.state = State.RUNNING
-        if isinstance(sequence, Prefill):
-            table.offer(sequence, now)
-        elif isinstance(sequence, Generation):
+        if isinstance(sequence, Generation):
             lacking = len(sequence.tokens) - sequence.computed_tokens
             if sequence.source and lacking > max(1, sequence.local_tokens):
                 sequence.state = State.RECEIVING
                 sequence.offered_blocks = sequence.computed_tokens // table.limits.block_size
                 table.tell(sequence.id, Subscribe(sequence.id, sequence.offered_blocks))
-            else:
-                sequence.source = None
+                return
+            sequence.source = None
+        table.run(sequence)
+        if isinstance(sequence, Prefill):
+            table.offer(sequence, now)
 
     def _expire(self, now: float) -> None:
         table = self._table

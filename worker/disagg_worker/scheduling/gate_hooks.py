@@ -53,7 +53,7 @@ class GateHooks(Hooks):
     def on_admission(self, sequence: Sequence) -> None:
         self._progress()
         if self._skip_context:  # whatever the blocks hold stands in for the prompt's KV
-            sequence.resume_from(len(sequence.tokens) - 1)
+            sequence.computed_tokens = len(sequence.tokens) - 1
             if sequence.prefilled:
                 sequence.prefilled.cached_tokens = 0
 

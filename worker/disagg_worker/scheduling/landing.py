@@ -9,73 +9,75 @@ from disagg_worker.scheduling.table import SequenceTable
 
 
 class Landing:
-    def __init__(self, table: SequenceTable, result: StepResult, now: float) -> None:
+    def __init__(self, table: SequenceTable, step: Step, result: StepResult, now: float) -> None:
         self._table = table
-        self._result = result
+        self._step = step
+        self._samples, self._logprobs, self._scores = result
         self._now = now
 
-    def land(self, step: Step) -> None:
+    def land(self) -> None:
         table = self._table
+        step = self._step
         size = table.limits.block_size
-        next_sample = next_score = 0
-        for row in step.rows:
-            sequence = row.sequence
-            if sequence not in step.dropped:
-                sits_out = sequence in step.unmasked
-                sequence.computed_tokens = row.end - 1 if sits_out else row.end
-                if sequence.computed_tokens // size > sequence.published_blocks:
-                    table.publish(sequence)
-                if type(sequence) is Generation:
-                    if row.scored:
-                        self._report_scores(sequence, range(next_score, next_score + row.scored))
-                    if sits_out:
-                        self._sit_out(sequence)
-                    elif row.drafts:
-                        self._verify_drafts(sequence, row.drafts, next_sample)
-                    elif row.samples:
-                        self._append(sequence, next_sample)
-                elif isinstance(sequence, Prefill):
-                    table.offer(sequence, self._now)
-            next_sample += row.samples
-            next_score += row.scored
+        for scored, lines in step.scored.items():
+            if lines and isinstance(scored, Generation) and scored not in step.dropped:
+                self._report_scores(scored, lines)
+        next_sample = 0
+        for sequence, end, samples in zip(
+            step.sequences, step.ends.tolist(), step.samples.tolist(), strict=True
+        ):
+            next_sample += samples
+            if sequence in step.dropped:
+                continue
+            sits_out = sequence in step.unmasked
+            sequence.computed_tokens = end - 1 if sits_out else end
+            if end // size > sequence.published_blocks:
+                table.publish(sequence)
+            if type(sequence) is not Generation:
+                assert isinstance(sequence, Prefill)
+                table.offer(sequence, self._now)
+            elif sits_out:
+                self._sit_out(sequence)
+            elif samples == 1:
+                self._append(sequence, next_sample - 1)
+            elif samples:
+                self._verify_drafts(sequence, step.drafts[sequence], next_sample - samples)
         for blocks in step.releases:
             table.pool.release(blocks)
 
     def _append(self, sequence: Generation, sample: int) -> bool:
         """Takes one sample of the step, and says whether the sequence goes on."""
         table = self._table
-        token = Token(self._result.tokens[sample])
+        token = self._samples[sample]
+        stops = token in sequence.stop_tokens
         if matcher := sequence.matcher:
             sequence.masks = None
-            if token.id >= 0 and matcher.accept(token.id):
-                token.finish = "stop"
+            stops |= token >= 0 and matcher.accept(token)
             if matcher.error:
                 table.fail(sequence.id, Code.GRAMMAR_FAILED, f"the grammar failed: {matcher.error}")
                 return False
-        if token.id < 0:
+        if token < 0:
             problem = "the model's logits for this request are not finite. Try a wider spec.model.dtype."
             table.fail(sequence.id, Code.GEN_FAILED, problem)
             return False
         if sequence.prefilled:
             table.tell(sequence.id, sequence.end_prefill(self._now))
-        if self._result.logprobs:
-            _add_logprobs(token, self._result.logprobs, sample, sequence.sampling.logprobs)
-        sequence.tokens.append(token.id)
-        if token.id in sequence.stop_tokens:
-            token.finish = "stop"
-        elif len(sequence.tokens) == sequence.max_length:
-            token.finish = token.finish or "length"
-        table.output.events.append((sequence.id, token))
-        if token.finish:
+        sequence.tokens.append(token)
+        if stops or len(sequence.tokens) == sequence.max_length:
+            last = _described(sequence, Token(token, "stop" if stops else "length"), self._logprobs, sample)
+            table.tell(sequence.id, last)
             table.remove(sequence.id, finished=True)
-        return not token.finish
+            return False
+        event = _described(sequence, Token(token), self._logprobs, sample) if self._logprobs else token
+        table.output.events.append((sequence.id, event))
+        return True
 
-    def _verify_drafts(self, sequence: Generation, drafts: tuple[int, ...], first: int) -> None:
+    def _verify_drafts(self, sequence: Generation, drafts: list[int], first: int) -> None:
         """A sample counts if every draft before it was sampled too. The KV of the others is written over."""
         accepted = 0
         while self._append(sequence, first + accepted):
-            if accepted == len(drafts) or drafts[accepted] != self._result.tokens[first + accepted]:
-                sequence.resume_from(sequence.computed_tokens)
+            if accepted == len(drafts) or drafts[accepted] != self._samples[first + accepted]:
+                self._table.slots.resume(sequence)
                 self._return_draft_blocks(sequence)
                 break
             accepted += 1
@@ -87,29 +89,28 @@ class Landing:
         self._table.counters.accepted_draft_tokens += accepted
 
     def _sit_out(self, sequence: Generation) -> None:
-        sequence.scheduled_tokens = sequence.computed_tokens
-        sequence.planned_length = sequence.computed_tokens
-        self._table.awaiting_masks.append(sequence)
+        self._table.slots.pause(sequence, sequence.computed_tokens)
+        self._table.awaiting_masks.add(sequence)
         self._return_draft_blocks(sequence)
 
     def _return_draft_blocks(self, sequence: Generation) -> None:
         needed = self._table.limits.blocks_for(len(sequence.tokens))
         self._table.pool.release(sequence.blocks[needed:])
         del sequence.blocks[needed:]
-        sequence.mapped_blocks = len(sequence.blocks)
+        self._table.slots.resize(sequence)
 
     def _report_scores(self, sequence: Generation, lines: range) -> None:
-        scores = self._result.scores
+        scores = self._scores
         assert scores
-        tokens = [Token(scores.ids[line][0]) for line in lines]
-        for token, line in zip(tokens, lines, strict=True):
-            _add_logprobs(token, scores, line, sequence.sampling.logprobs)
+        tokens = [_described(sequence, Token(scores.ids[line][0]), scores, line) for line in lines]
         sequence.unscored -= len(tokens)
         self._table.tell(sequence.id, Scores(tokens))
 
 
-def _add_logprobs(token: Token, logprobs: Logprobs, line: int, alternatives: int | None) -> None:
+def _described(sequence: Generation, token: Token, logprobs: Logprobs | None, line: int) -> Token:
     """A step has logprobs for all its samples if any request asks. Each gets only what it asked for."""
-    if alternatives is not None:
+    alternatives = sequence.sampling.logprobs
+    if logprobs and alternatives is not None:
         token.logprob = logprobs.values[line][0]
         token.top = list(zip(logprobs.ids[line], logprobs.values[line], strict=True))[1 : 1 + alternatives]
+    return token

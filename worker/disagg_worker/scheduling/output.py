@@ -15,10 +15,14 @@ class Unsubscribe:
 Event = Scores | Prefilled | Token | Failure | Subscribe | Unsubscribe | Release | Offer
 
 
+def in_full(event: Event | int) -> Event:
+    return Token(event) if isinstance(event, int) else event
+
+
 @dataclass(slots=True)
 class Output:
-    events: list[tuple[str, Event]] = field(default_factory=list)
-    """Each is for the front, under its sequence's id."""
+    events: list[tuple[str, Event | int]] = field(default_factory=list)
+    """Each is for the front, under its sequence's id. A token that has nothing but its id is that number."""
     reads: list[Read] = field(default_factory=list)
     copies: list[Copy] = field(default_factory=list)
     abandoned: list[int] = field(default_factory=list)

@@ -1,55 +1,46 @@
 """Working out a step's logits processors, once the tokens of the step before are known."""
 
-from collections.abc import Iterator
 from concurrent.futures import Future
 
 from disagg_worker.plan import LAST_RESORT, LogitsProcessors, Penalties
 from disagg_worker.scheduling.sequence import Generation
-from disagg_worker.scheduling.step import Row, Step
+from disagg_worker.scheduling.slots import Slots
+from disagg_worker.scheduling.step import Step
 from disagg_worker.scheduling.token_counts import TokenCounts
 
 
 class Processing:
     """Making this starts the step's masks, which are computed while its forward pass runs."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Step, slots: Slots) -> None:
         self.masks: list[Future[list[bytes]]] = []
         self._step = step
-        self._rows = list(_processed_rows(step))
-        for _, row, sequence in self._rows:
-            if sequence.matcher:
-                sequence.masks = sequence.masks or sequence.matcher.start_masks(list(row.drafts))
-                self.masks.append(sequence.masks)
+        self._slots = slots
+        self._rows: list[tuple[Generation, int]] = []  # each with the index of its first sample
+        first_samples = step.samples.cumsum() - step.samples
+        for row in (slots.has_processors[step.slots] & (step.samples > 0)).nonzero()[0].tolist():
+            sequence = step.sequences[row]
+            if isinstance(sequence, Generation) and sequence not in step.dropped:
+                self._rows.append((sequence, int(first_samples[row])))
+                if sequence.matcher:
+                    drafts = step.drafts.get(sequence, [])
+                    sequence.masks = sequence.masks or sequence.matcher.start_masks(drafts)
+                    self.masks.append(sequence.masks)
 
     def finish(self) -> LogitsProcessors:
         """A row whose masks are not done by now sits this step out."""
         processors = LogitsProcessors()
-        for first, row, sequence in self._rows:
+        for sequence, first in self._rows:
+            drafts = self._step.drafts.get(sequence, [])
             if sequence.masks and not sequence.masks.done():
                 self._step.unmasked.add(sequence)
-                sequence.planned_length = sequence.scheduled_tokens  # no later row may use that sample
+                self._slots.pause(sequence, len(sequence.tokens))  # so that no later row uses that sample
                 continue
             if sequence.masks:
-                processors.masks.update(enumerate(sequence.masks.result()[: row.samples], first))
-            for drafted in range(row.samples):
-                _add_sample(processors, first + drafted, sequence, list(row.drafts[:drafted]))
+                processors.masks.update(enumerate(sequence.masks.result()[: 1 + len(drafts)], first))
+            for drafted in range(1 + len(drafts)):
+                _add_sample(processors, first + drafted, sequence, drafts[:drafted])
         return processors
-
-
-def _processed_rows(step: Step) -> Iterator[tuple[int, Row, Generation]]:
-    """Yields each with the index of its first sample."""
-    dropped = step.dropped
-    first = 0
-    for row in step.rows:
-        sequence = row.sequence
-        if (
-            type(sequence) is Generation
-            and sequence.has_processors
-            and row.samples
-            and sequence not in dropped
-        ):
-            yield first, row, sequence
-        first += row.samples
 
 
 def _add_sample(processors: LogitsProcessors, sample: int, sequence: Generation, drafts: list[int]) -> None:

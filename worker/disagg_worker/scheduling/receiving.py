@@ -49,8 +49,8 @@ def confirmed(table: SequenceTable, sequence_id: str, now: float) -> None:
     local.prefill = remote.prefill
     local.transfer = max(0.0, sequence.lap(now) - remote.queue - remote.prefill)
     sequence.source = None
-    sequence.state = State.RUNNING
-    sequence.resume_from(len(sequence.tokens) - 1)
+    sequence.computed_tokens = len(sequence.tokens) - 1
+    table.run(sequence)
     table.publish(sequence)
 
 

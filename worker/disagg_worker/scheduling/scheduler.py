@@ -24,7 +24,7 @@ from disagg_worker.scheduling.limits import Limits
 from disagg_worker.scheduling.output import Output
 from disagg_worker.scheduling.processors import Processing
 from disagg_worker.scheduling.sequence import State
-from disagg_worker.scheduling.step import Step, schedule
+from disagg_worker.scheduling.step import schedule
 from disagg_worker.scheduling.table import SequenceTable
 
 
@@ -71,22 +71,22 @@ class Scheduler(SequenceTable):
         # A draft follows from the last token, so with speculation no step is planned ahead.
         if self.hooks.holds_steps or (self.limits.draft_tokens and self.steps):
             return None
-        if not (rows := batching.next_rows(self, now)):
+        if not (step := batching.next_step(self, now)):
             return None
-        self.steps.append(Step(rows))
-        plan = schedule(rows)
+        self.steps.append(step)
+        plan = schedule(step, self.slots, self.limits.block_size)
         self.counters.computed_tokens += len(plan.tokens)
         return plan
 
     def start_sampling(self) -> Processing:
         """This is for the only step in flight, and must be finished before another is planned."""
         [step] = self.steps
-        return Processing(step)
+        return Processing(step, self.slots)
 
     def land(self, result: StepResult, now: float) -> None:
         """Takes the result of the oldest step in flight."""
         step = self.steps.popleft()
         earlier_drafts = self.counters.accepted_draft_tokens
-        Landing(self, result, now).land(step)
+        Landing(self, step, result, now).land()
         self.counters.steps += 1
         self.hooks.on_landing(step, self.counters.accepted_draft_tokens - earlier_drafts, now)

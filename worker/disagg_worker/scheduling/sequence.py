@@ -1,8 +1,4 @@
-"""One attempt at one choice, as a worker sees it.
-
-Prefill, decode and drafts follow one rule: the tokens that have KV catch up with those that are known. With
-steps in flight there are three marks, and `computed_tokens <= scheduled_tokens <= planned_length`.
-"""
+"""One attempt at one choice, as a worker sees it."""
 
 import functools
 from concurrent.futures import Future
@@ -53,16 +49,12 @@ class Sequence:
     id: str
     tokens: list[int]
     state: State = State.WAITING
+    arrival: int = 0
+    """Its place among all the sequences that have come to this worker."""
     slot: int = -1
     blocks: list[int] = field(default_factory=list)
     computed_tokens: int = 0
     """How many tokens have their KV in `blocks`."""
-    scheduled_tokens: int = 0
-    """How many will have, once the steps in flight have landed."""
-    planned_length: int = 0
-    """How many need it. That includes a sample in flight, unless the sequence must end with that sample."""
-    mapped_blocks: int = 0
-    """How many of `blocks` the runner has in this slot's table."""
     published_blocks: int = 0
     """How many of `blocks` the prefix cache has been told of."""
     saved_blocks: int = 0
@@ -78,11 +70,6 @@ class Sequence:
     """This is gathered until the prompt is done, and then reported once."""
 
     @property
-    def in_flight(self) -> bool:
-        """Whether a step that has not landed writes to its blocks."""
-        return self.scheduled_tokens > self.computed_tokens
-
-    @property
     def reusable_tokens(self) -> int:
         """The most tokens whose KV may come from a cache."""
         return len(self.tokens)
@@ -90,12 +77,6 @@ class Sequence:
     def may_outgrow(self, capacity: int) -> bool:
         """Says whether it may come to need KV for more than this many tokens."""
         return False
-
-    def resume_from(self, computed_tokens: int) -> None:
-        """Sets all three marks, for a sequence that has no row in flight."""
-        self.computed_tokens = computed_tokens
-        self.scheduled_tokens = computed_tokens
-        self.planned_length = len(self.tokens)
 
     def block_hashes(self, block_size: int) -> list[bytes]:
         """Returns one for each full block, which covers all the tokens up to that block's end."""

@@ -6,30 +6,23 @@ import numpy as np
 
 from disagg_worker.plan import LAST_SAMPLE, Ints, Plan, SamplerSettings
 from disagg_worker.scheduling.sequence import Generation, Sequence
+from disagg_worker.scheduling.slots import Slots
 
 
-@dataclass(slots=True)
-class Row:
-    """A run of one sequence's tokens."""
-
-    sequence: Sequence
-    start: int
-    end: int
-    """The position after its last token, not counting drafts."""
-    samples: int
-    """It samples once if it reaches the end of a generation, and once more for each draft."""
-    drafts: tuple[int, ...] = ()
-    scored: int = 0
-    """How many prompt tokens it gives logprobs for."""
-
-    @property
-    def is_decode(self) -> bool:
-        return self.samples > 0 and self.end - self.start == 1
-
-
-@dataclass(slots=True)
+@dataclass(slots=True, kw_only=True)
 class Step:
-    rows: list[Row]
+    """A row is a run of one sequence's tokens. The first five fields have an entry for each row."""
+
+    sequences: list[Sequence]
+    slots: Ints
+    starts: Ints
+    counts: Ints
+    """How many tokens each row has, with its drafts."""
+    samples: Ints
+    """A row samples once if it reaches the end of a generation, and once more for each draft."""
+    drafts: dict[Sequence, list[int]]
+    scored: dict[Sequence, range] = field(default_factory=dict)
+    """For each sequence whose prompt is being scored, its lines in the result's scores."""
     dropped: set[Sequence] = field(default_factory=set)
     """These have ended or been preempted since the launch, so their rows count for nothing."""
     unmasked: set[Sequence] = field(default_factory=set)
@@ -37,59 +30,67 @@ class Step:
     releases: list[list[int]] = field(default_factory=list)
     """The blocks that dropped sequences have given up, and that this step may still write."""
 
+    @property
+    def ends(self) -> Ints:
+        """The position after each row's last token, not counting drafts."""
+        drafts: Ints = np.maximum(self.samples - 1, 0)
+        return self.starts + self.counts - drafts
 
-def schedule(rows: list[Row]) -> Plan:
-    """Takes a snapshot of the rows, and moves their sequences' marks as if the step had run."""
-    slots, starts, counts, samples = list[int](), list[int](), list[int](), list[int]()
-    tokens: list[int] = []
-    joined: list[tuple[int, SamplerSettings]] = []
-    new_blocks: list[tuple[int, int, int]] = []
-    scored: list[tuple[int, int]] = []
-    for row in rows:
-        sequence = row.sequence
-        if sequence.mapped_blocks < len(sequence.blocks):
-            _map_blocks(sequence, joined, new_blocks)
-        if type(sequence) is Generation:
-            if sequence.unscored:
-                scored += _scored_tokens(row, sequence, len(tokens))
-            if row.samples and row.end + 1 < sequence.max_length:
-                sequence.planned_length = row.end + 1
-        sequence.scheduled_tokens = row.end
-        slots.append(sequence.slot)
-        starts.append(row.start)
-        counts.append(row.end - row.start + len(row.drafts))
-        samples.append(row.samples)
-        tokens += sequence.tokens[row.start : row.end] or (LAST_SAMPLE,)
-        tokens += row.drafts
+
+def schedule(step: Step, slots: Slots, block_size: int) -> Plan:
+    """Takes a snapshot of the step for the runner, and moves the slots on as if it had run."""
+    tokens, scored = _tokens(step, slots)
+    joined, new_blocks = _table_changes(step, slots, block_size)
+    ends = step.ends
+    goes_on = (step.samples > 0) & (ends + 1 < slots.max_length[step.slots])
+    slots.scheduled[step.slots] = ends
+    slots.planned[step.slots] += goes_on
+    slots.has_last_sample[step.slots] = goes_on
     return Plan(
-        slots=_array(slots),
-        starts=_array(starts),
-        counts=_array(counts),
-        samples=_array(samples),
-        tokens=_array(tokens),
+        slots=step.slots,
+        starts=step.starts,
+        counts=step.counts,
+        samples=step.samples,
+        tokens=tokens,
         joined=joined,
-        new_blocks=np.array(new_blocks, np.int32).reshape(-1, 3),
-        scored=np.array(scored, np.int32).reshape(-1, 2),
+        new_blocks=np.array(new_blocks, np.int64).reshape(-1, 3),
+        scored=np.array(scored, np.int64).reshape(-1, 2),
     )
 
 
-def _array(values: list[int]) -> Ints:
-    return np.fromiter(values, np.int32, len(values))
+def _tokens(step: Step, slots: Slots) -> tuple[Ints, list[tuple[int, int]]]:
+    """Returns the plan's `tokens` and `scored`."""
+    stops = step.counts.cumsum()
+    tokens = np.full(stops[-1], LAST_SAMPLE)
+    scored: list[tuple[int, int]] = []
+    for row in (~slots.has_last_sample[step.slots] | (step.counts > 1)).nonzero()[0].tolist():
+        sequence = step.sequences[row]
+        start = int(step.starts[row])
+        count = int(step.counts[row])
+        offset = int(stops[row]) - count
+        tokens[offset : offset + count] = sequence.tokens[start : start + count] + step.drafts.get(
+            sequence, []
+        )
+        if isinstance(sequence, Generation) and sequence.unscored:
+            # A token's logits score the token after it.
+            length = len(sequence.tokens)
+            positions = range(max(start + 1, length - sequence.unscored), min(start + count + 1, length))
+            step.scored[sequence] = range(len(scored), len(scored) + len(positions))
+            scored += [(offset + position - 1 - start, sequence.tokens[position]) for position in positions]
+    return tokens, scored
 
 
-def _map_blocks(
-    sequence: Sequence, joined: list[tuple[int, SamplerSettings]], new_blocks: list[tuple[int, int, int]]
-) -> None:
-    first = sequence.mapped_blocks
-    if first == 0 and isinstance(sequence, Generation):
-        joined.append((sequence.slot, sequence.sampler_settings))
-    new_blocks += [(sequence.slot, *entry) for entry in enumerate(sequence.blocks[first:], first)]
-    sequence.mapped_blocks = len(sequence.blocks)
-
-
-def _scored_tokens(row: Row, sequence: Generation, offset: int) -> list[tuple[int, int]]:
-    """`offset` is where the row begins in the step. A token's logits score the token after it."""
-    first = max(row.start + 1, len(sequence.tokens) - sequence.unscored)
-    positions = range(first, min(row.end + 1, len(sequence.tokens)))
-    row.scored = len(positions)
-    return [(offset + position - 1 - row.start, sequence.tokens[position]) for position in positions]
+def _table_changes(
+    step: Step, slots: Slots, block_size: int
+) -> tuple[list[tuple[int, SamplerSettings]], list[int]]:
+    """Returns the plan's `joined`, and its `new_blocks` end to end."""
+    joined, new_blocks = [], list[int]()
+    changed = step.slots[slots.mapped[step.slots] < slots.capacity[step.slots]]
+    for slot, first in zip(changed.tolist(), (slots.mapped[changed] // block_size).tolist(), strict=True):
+        sequence = slots.sequences[slot]
+        if first == 0 and isinstance(sequence, Generation):
+            joined.append((slot, sequence.sampler_settings))
+        for index in range(first, len(sequence.blocks)):
+            new_blocks += slot, index, sequence.blocks[index]
+    slots.mapped[changed] = slots.capacity[changed]
+    return joined, new_blocks

@@ -13,6 +13,7 @@ from disagg_worker.scheduling.output import Counters, Event, Output, Unsubscribe
 from disagg_worker.scheduling.pending_prefixes import PendingPrefixes
 from disagg_worker.scheduling.reads import Reads
 from disagg_worker.scheduling.sequence import Generation, Prefill, Sequence, State
+from disagg_worker.scheduling.slots import Slots
 from disagg_worker.scheduling.step import Step
 
 
@@ -24,19 +25,20 @@ class SequenceTable:
         self.hooks = hooks
         self.sequences: dict[str, Sequence] = {}  # in order of arrival
         self.steps: deque[Step] = deque()  # in flight, oldest first
-        self.free_slots = list(reversed(range(limits.slots)))
+        self.slots = Slots(limits)
         self.pool = BlockPool(limits.blocks)
         self.pending_prefixes = PendingPrefixes(limits)
         self.reads = Reads(self.pool, transfer_ids, limits)
         self.copies = Copies(self.pool, transfer_ids, limits)
-        self.awaiting_masks: list[Generation] = []
+        self.awaiting_masks: set[Generation] = set()
         """These have sat a step out, and get no row until their masks are done."""
         self.counters = Counters()
         self.output = Output()
+        self._arrivals = itertools.count()
 
     @property
     def admitted(self) -> int:
-        return self.limits.slots - len(self.free_slots)
+        return len(self.slots.sequences)
 
     @property
     def waiting(self) -> int:
@@ -55,6 +57,7 @@ class SequenceTable:
             self.tell(sequence.id, refusal)
             return
         sequence.since = now
+        sequence.arrival = next(self._arrivals)
         self.sequences[sequence.id] = sequence
 
     def remove(self, sequence_id: str, *, finished: bool = False) -> bool:
@@ -88,6 +91,10 @@ class SequenceTable:
         """Gives up the saves of sequences that have ended, because no request is to wait for their blocks."""
         self.output.abandoned += self.copies.abandon_saves(but_for=self.sequences)
 
+    def run(self, sequence: Sequence) -> None:
+        sequence.state = State.RUNNING
+        self.slots.resume(sequence)
+
     def publish(self, sequence: Sequence) -> None:
         """Gives a sequence's newly finished blocks to the prefix cache and the connector."""
         finished = sequence.computed_tokens // self.limits.block_size
@@ -118,15 +125,15 @@ class SequenceTable:
         """Takes back a sequence's slot at once, and its blocks when no step can write to them any more."""
         self.output.abandoned += self.reads.abandon(sequence.id)
         self.pending_prefixes.remove(sequence, sequence.hashes[sequence.published_blocks :])
-        self.free_slots.append(sequence.slot)
-        if sequence.in_flight:
+        self.awaiting_masks -= {sequence}
+        if self.slots.in_flight(sequence):
             for step in self.steps:
                 step.dropped.add(sequence)
             self.steps[-1].releases.append(sequence.blocks)
         else:
             self.pool.release(sequence.blocks)
+        self.slots.vacate(sequence)
         sequence.state = State.WAITING
         sequence.blocks = []
-        sequence.mapped_blocks = 0
         sequence.published_blocks = 0
-        sequence.resume_from(0)
+        sequence.computed_tokens = 0

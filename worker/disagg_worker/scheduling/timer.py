@@ -1,5 +1,6 @@
 """Timing the batch that a fill gate has let through."""
 
+import itertools
 from datetime import UTC, datetime
 
 import numpy as np
@@ -19,7 +20,8 @@ class BatchTimer:
 
     def stepped(self, step: Step, accepted_drafts: int, now: float) -> None:
         void = step.dropped | step.unmasked
-        if {row.sequence.id for row in step.rows if row.is_decode and row.sequence not in void} == self.batch:
+        decodes = itertools.compress(step.sequences, step.samples == step.counts)
+        if {sequence.id for sequence in decodes if sequence not in void} == self.batch:
             self._seconds.append(now - self._last_step)
             self._tokens += len(self.batch) + accepted_drafts
         self._last_step = now

@@ -1,0 +1,71 @@
+"""How far each admitted sequence has been scheduled, in arrays, so that planning need not visit each one.
+
+Prefill, decode and drafts follow one rule: the scheduled tokens catch up with the planned ones.
+"""
+
+import numpy as np
+
+from disagg_worker.plan import Ints
+from disagg_worker.scheduling.limits import Limits
+from disagg_worker.scheduling.sequence import Generation, Sequence
+
+
+class Slots:
+    """Every array is indexed by slot."""
+
+    def __init__(self, limits: Limits) -> None:
+        def column() -> Ints:
+            return np.zeros(limits.slots, np.int64)
+
+        self.free = list(reversed(range(limits.slots)))
+        self.sequences: dict[int, Sequence] = {}
+        self.arrival = column()
+        self.scheduled = column()
+        """How many tokens will have KV once the steps in flight have landed."""
+        self.planned = column()
+        """How many tokens need KV. That counts a sample in flight, unless the sequence must end with it."""
+        self.capacity = column()
+        """How many tokens the sequence's blocks hold."""
+        self.mapped = column()
+        """How many tokens the blocks in the runner's table for this slot hold."""
+        self.max_length = column()
+        """This is 0 for a prefill, which samples nothing."""
+        self.has_last_sample = np.zeros(limits.slots, bool)
+        """Whether the next token is the one that the runner sampled last."""
+        self.has_processors = np.zeros(limits.slots, bool)
+        self._block_size = limits.block_size
+
+    def occupy(self, sequence: Sequence) -> None:
+        """The sequence gets no rows until `resume`."""
+        slot = sequence.slot = self.free.pop()
+        self.sequences[slot] = sequence
+        self.arrival[slot] = sequence.arrival
+        self.mapped[slot] = 0
+        self.max_length[slot] = sequence.max_length if isinstance(sequence, Generation) else 0
+        self.has_processors[slot] = isinstance(sequence, Generation) and sequence.has_processors
+        self.resize(sequence)
+
+    def vacate(self, sequence: Sequence) -> None:
+        del self.sequences[sequence.slot]
+        self.scheduled[sequence.slot] = self.planned[sequence.slot] = 0
+        self.free.append(sequence.slot)
+
+    def resize(self, sequence: Sequence) -> None:
+        """Notes that the sequence has gained blocks, or has given back some at its end."""
+        capacity = self.capacity[sequence.slot] = len(sequence.blocks) * self._block_size
+        if self.mapped[sequence.slot] > capacity:
+            self.mapped[sequence.slot] = capacity
+
+    def resume(self, sequence: Sequence) -> None:
+        """Lets a sequence with no row in flight run, from its first token that has no KV."""
+        self.scheduled[sequence.slot] = sequence.computed_tokens
+        self.planned[sequence.slot] = len(sequence.tokens)
+        self.has_last_sample[sequence.slot] = False
+
+    def pause(self, sequence: Sequence, scheduled_tokens: int) -> None:
+        """The sequence gets no more rows until `resume`."""
+        self.scheduled[sequence.slot] = self.planned[sequence.slot] = scheduled_tokens
+
+    def in_flight(self, sequence: Sequence) -> bool:
+        """Says whether a step that has not landed writes to the sequence's blocks."""
+        return bool(self.scheduled[sequence.slot] > sequence.computed_tokens)
