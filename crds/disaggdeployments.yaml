@@ -201,7 +201,8 @@ spec:
                     nullable: true
                   maxBatchSize:
                     type: integer
-                    description: The most requests that a worker holds blocks for.
+                    description: The most requests that a worker holds blocks for. It holds no more than maxBatchTokens
+                      either.
                     minimum: 1
                     maximum: 4096
                     default: 256
@@ -285,7 +286,8 @@ spec:
                     nullable: true
                   maxBatchSize:
                     type: integer
-                    description: The most requests that a worker holds blocks for.
+                    description: The most requests that a worker holds blocks for. It holds no more than maxBatchTokens
+                      either.
                     minimum: 1
                     maximum: 4096
                     default: 256
@@ -403,7 +405,8 @@ spec:
                     nullable: true
                   queueTimeoutSeconds:
                     type: number
-                    description: How long a request waits for a place on a GEN, or for a dead GEN's replacement.
+                    description: How long a request waits for a place and KV blocks on a GEN, or for a dead GEN's
+                      replacement.
                     minimum: 0
                     maximum: 10000000
                     default: 60

@@ -117,7 +117,7 @@ class Workers(Pods):
     tensor_parallel: Annotated[int, Field(ge=1, le=64)] = 1
     """How many ranks share the model in one pod. It is also the pod's nvidia.com/gpu."""
     max_batch_size: Annotated[int, Field(ge=1, le=4096)] = 256
-    """The most requests that a worker holds blocks for."""
+    """The most requests that a worker holds blocks for. It holds no more than maxBatchTokens either."""
     max_batch_tokens: Size | None = None
     """The most tokens in a step. Unset: 8192 on a GPU, 512 on a CPU."""
     kv_cache: KVCache = KVCache()
@@ -143,7 +143,7 @@ class Router(Pods):
     max_queued_requests: Count = 1024
     """How many choices may wait for a place on a GEN. More get a 429."""
     queue_timeout_seconds: Seconds = 60
-    """How long a request waits for a place on a GEN, or for a dead GEN's replacement."""
+    """How long a request waits for a place and KV blocks on a GEN, or for a dead GEN's replacement."""
     api_key_secret_ref: SecretRef | None = None
     """The keys that clients must give as a bearer token, one on each line. Unset: none is needed."""
 
