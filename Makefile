@@ -85,5 +85,6 @@ e2e: install deploy
 gpu-check:
 	scripts/gpu-check
 
+# Some rows run the model in this process, which needs the huge pages that a worker gives its engine.
 bench: install
-	$(BIN)/python -m benchmarks.speed
+	GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(BIN)/python -m benchmarks.speed

@@ -68,17 +68,17 @@ def decode(size: str) -> None:
 
 
 def prefill(size: str) -> None:
+    """The first release runs in the dtype that it picks for this processor, which is its faster one."""
     threads = {"OMP_NUM_THREADS": str(THREADS[-1])}
-    with aggregated(size, "bfloat16", **threads) as today:
-        for dtype in ("bfloat16", "float32"):
-            with aggregated(size, dtype, **threads, **released_environment()) as released:
-                ours, theirs = (
-                    rate(lambda server=server: PREFILL * serve(server, 1, PREFILL, 1))
-                    for server in (today, released)
-                )
-                compare(
-                    f"{size}, a prefill of {PREFILL}", "tokens/s", ours, f"0.1.0 on torch, {dtype}", theirs
-                )
+    with (
+        aggregated(size, "bfloat16", **threads) as today,
+        aggregated(size, "auto", **threads, **released_environment()) as released,
+    ):
+        ours, theirs = (
+            rate(lambda server=server: PREFILL * serve(server, 1, PREFILL, 1)) for server in (today, released)
+        )
+        dtype = released.worker("gen")["model"]["identity"]["dtype"]
+        compare(f"{size}, a prefill of {PREFILL}", "tokens/s", ours, f"0.1.0 on torch, {dtype}", theirs)
 
 
 if __name__ == "__main__":

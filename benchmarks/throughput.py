@@ -8,8 +8,7 @@ import functools
 import itertools
 import shutil
 import sys
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from typing import NamedTuple
 
 from transformers import AutoTokenizer
 
@@ -22,7 +21,7 @@ from tests.support.models import smol_folder
 
 INPUT, OUTPUT, TRIAL = 128, 64, 4
 STREAMS = (1, 16)
-Start = Callable[[], contextlib.AbstractContextManager[Client]]
+DTYPES = {"disagg": ["bfloat16"], "llama-server": ["BF16", "F16", "F32"], "vllm": ["bfloat16", "float32"]}
 
 
 @functools.cache
@@ -32,57 +31,63 @@ def whole_characters() -> dict[int, int]:
     return {token: -100 for token in range(len(tokenizer)) if "\ufffd" in tokenizer.decode([token])}
 
 
-def complete(name: str, server: Client, streams: int, length: int = INPUT, count: int = OUTPUT) -> int:
+def complete(way: "Way", server: Client, streams: int, length: int = INPUT, count: int = OUTPUT) -> int:
     options = {"stream": True, "stream_options": {"include_usage": True}}
-    if name.startswith("llama-server"):
+    if way.program == "llama-server":
         options["logit_bias"] = whole_characters()
     answers = at_once(lambda prompt: server.ask(greedy(prompt, count, **options)), prompts(streams, length))
     return sum(answer.body["usage"]["completion_tokens"] for answer in answers)
 
 
-def peers(folder: Path) -> Iterator[dict[str, Start]]:
-    """Yields each peer's ways to run, by name."""
-    kinds = [
-        ("llama-server", llama_server, ("BF16", "F16", "F32")),
-        ("vllm", vllm_server, ("bfloat16", "float32")),
-    ]
-    for program, start, dtypes in kinds:
-        if not shutil.which(program):
-            print(f"{program} is not on the PATH, so it has no rows.", file=sys.stderr)
-            continue
-        yield {
-            f"{program}, {dtype}, threads: {threads}": functools.partial(start, folder, dtype, threads)
-            for dtype, threads in itertools.product(dtypes, THREADS)
-        }
+class Way(NamedTuple):
+    """A way to run a server."""
+
+    program: str
+    dtype: str
+    threads: int
+
+    def __str__(self) -> str:
+        return f"{self.program}, {self.dtype}, threads: {self.threads}"
+
+    def start(self, size: str) -> contextlib.AbstractContextManager[Client]:
+        if self.program == "disagg":
+            return aggregated(size, self.dtype, OMP_NUM_THREADS=str(self.threads))
+        server = llama_server if self.program == "llama-server" else vllm_server
+        return server(smol_folder(smol_name(size)), self.dtype, self.threads)
 
 
-def best(ways: dict[str, Start]) -> dict[int, str]:
-    """Returns the fastest way for each number of streams."""
-    rates: dict[int, dict[str, float]] = {streams: {} for streams in STREAMS}
-    for name, start in ways.items():
-        with start() as server:
-            complete(name, server, 2, 8, 2)
+@functools.cache
+def best(program: str) -> dict[int, Way]:
+    """Returns the fastest way for each number of streams, on the smallest model."""
+    rates: dict[int, dict[Way, float]] = {streams: {} for streams in STREAMS}
+    for dtype, threads in itertools.product(DTYPES[program], THREADS):
+        way = Way(program, dtype, threads)
+        with way.start("135M") as server:
+            complete(way, server, 2, 8, 2)
             for streams in STREAMS:
                 trial = rate(
-                    functools.partial(complete, name, server, streams, INPUT // TRIAL, OUTPUT // TRIAL)
+                    functools.partial(complete, way, server, streams, INPUT // TRIAL, OUTPUT // TRIAL)
                 )
-                rates[streams][name] = max(trial(), trial())
-    print("Trials, in tokens/s:", rates, file=sys.stderr)
+                rates[streams][way] = max(trial(), trial())
+                print(
+                    f"Trial of {way}, streams: {streams}: {rates[streams][way]:.1f} tokens/s", file=sys.stderr
+                )
     return {streams: max(found, key=found.__getitem__) for streams, found in rates.items()}
 
 
 def streams_beside_peers(size: str) -> None:
-    own: dict[str, Start] = {
-        f"threads: {threads}": functools.partial(aggregated, size, "bfloat16", OMP_NUM_THREADS=str(threads))
-        for threads in THREADS
-    }
-    own_best = best(own)
-    for ways in peers(smol_folder(smol_name(size))):
-        for streams, name in best(ways).items():
-            with own[own_best[streams]]() as up, ways[name]() as peer:
-                ours = rate(functools.partial(complete, "disagg", up, streams))
-                theirs = rate(functools.partial(complete, name, peer, streams))
-                compare(f"{size}, streams: {streams}, {own_best[streams]}", "tokens/s", ours, name, theirs)
+    for program in ("llama-server", "vllm"):
+        if not shutil.which(program):
+            print(f"{program} is not on the PATH, so it has no rows.", file=sys.stderr)
+            continue
+        ways = {streams: (best("disagg")[streams], best(program)[streams]) for streams in STREAMS}
+        for (own, other), loads in itertools.groupby(STREAMS, ways.__getitem__):
+            with own.start(size) as up, other.start(size) as peer:
+                for streams in loads:
+                    ours = rate(functools.partial(complete, own, up, streams))
+                    theirs = rate(functools.partial(complete, other, peer, streams))
+                    work = f"{size}, streams: {streams}, threads: {own.threads}"
+                    compare(work, "tokens/s", ours, str(other), theirs)
 
 
 if __name__ == "__main__":

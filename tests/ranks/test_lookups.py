@@ -53,7 +53,7 @@ def test_a_lookup_runs_beside_the_step_in_flight_and_its_request_joins_the_next_
 ):
     channel, scheduler, runner = Frontless(), stepper.scheduler, stepper.runner
     may_run, forward = threading.Event(), runner.forward
-    runner.forward = lambda plan: may_run.wait() and forward(plan)
+    runner.forward = lambda *step: may_run.wait() and forward(*step)
     scheduler.copies.on = True
     guard = Guard(Memory({}), runner.caches[0], 60, channel.wake)
     ranks = Leader(Rank(0, Executor(runner, channel.wake), guard=guard), channel)

@@ -5,6 +5,7 @@ before are known. The halves run in the order of their launches, on one thread. 
 GPU to finish each step, so that the first can go on to queue the next.
 """
 
+import functools
 import time
 from collections import deque
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
+from disagg_worker.kernels.interface import Batch
 from disagg_worker.model.runner import Forwarded, Runner
 from disagg_worker.plan import LogitsProcessors, Plan, StepResult
 
@@ -26,6 +28,7 @@ class Executor:
         self._waiting = ThreadPoolExecutor(1, "results", initializer=self._choose_device)
         self._unsampled: Future[Forwarded] | None = None
         self._results: deque[Future[StepResult]] = deque()
+        self._next_load: list[Callable[[], Batch]] = []  # of the step after the last that was sampled
         self._began = 0.0
 
     @property
@@ -51,7 +54,10 @@ class Executor:
         assert not self.awaits_sampling
         if not self.in_flight:
             self._began = time.monotonic()
-        self._unsampled = self._running.submit(self.runner.forward, self.runner.prepare(plan))
+        step = self.runner.prepare(plan)
+        load = functools.cache(lambda: self.runner.load(step))
+        self._next_load.append(load)
+        self._unsampled = self._running.submit(lambda: self.runner.forward(step, load()))
 
     def has_logits(self) -> bool:
         """Says whether the device has finished the forward pass that awaits its sampling."""
@@ -66,11 +72,12 @@ class Executor:
         forwarded = self._unsampled
         assert forwarded
         self._unsampled = None
+        self._next_load = []
         if self._is_gpu:
             queued = self._running.submit(lambda: self.runner.sample(forwarded.result(), processors))
             result = self._waiting.submit(lambda: queued.result().result())
         else:
-            result = self._running.submit(lambda: self.runner.sample(forwarded.result(), processors).result())
+            result = self._running.submit(self._finish_on_cpu, forwarded, processors, self._next_load)
         on_result = self._on_result
         result.add_done_callback(lambda _: on_result())
         self._results.append(result)
@@ -79,6 +86,15 @@ class Executor:
         """Waits for the oldest step, and raises whatever it raised."""
         result = self._results.popleft().result()
         self._began = time.monotonic()
+        return result
+
+    def _finish_on_cpu(
+        self, forwarded: Future[Forwarded], processors: LogitsProcessors, next_load: list[Callable[[], Batch]]
+    ) -> StepResult:
+        """Loads the next step first, since the result wakes the engine, which then holds the interpreter."""
+        result = self.runner.sample(forwarded.result(), processors).result()
+        for load in next_load:
+            load()
         return result
 
     def _choose_device(self) -> None:

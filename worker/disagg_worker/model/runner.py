@@ -1,6 +1,6 @@
-"""One rank's work for a step: preparing it on the host, the forward pass, and the sampling.
+"""One rank's work for a step: preparing it on the host, loading its inputs, the forward pass, and the sampling.
 
-Preparing may overlap an earlier step. The other two use the device, and take their turns on one thread. On a
+Preparing may overlap an earlier step. The others use the device, and take their turns on one thread. On a
 CPU each returns when its work is done. On a GPU it only queues that work, and waits for nothing.
 """
 
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from disagg_worker.kernels.interface import Batch
 from disagg_worker.kernels.kv_cache import KVCache
 from disagg_worker.kernels.upload import staged, upload
 from disagg_worker.model.graphs import Capture, Replay, batch_buckets
@@ -107,10 +108,13 @@ class Runner:
             score_alternatives=self._slots.alternatives(layout.token_slots[plan.scored[:, 0]]),
         )
 
-    @torch.inference_mode()
-    def forward(self, step: Prepared) -> Forwarded:
+    def load(self, step: Prepared) -> Batch:
+        """The step before must have been sampled."""
         self._slots.update_device(step.plan)
-        batch = self._inputs.load(step.batch)
+        return self._inputs.load(step.batch)
+
+    @torch.inference_mode()
+    def forward(self, step: Prepared, batch: Batch) -> Forwarded:
         if step.replays_graph:
             hidden = self._graphs[step.batch.tokens]()[: len(step.plan.tokens)]
         else:
@@ -119,7 +123,6 @@ class Runner:
         logits = self._logits(hidden, step.logits_indices) if len(step.logits_indices) else None
         return Forwarded(step, logits, scores, self._mark())
 
-    @torch.inference_mode()
     def sample(self, forwarded: Forwarded, processors: LogitsProcessors) -> Sampled:
         """Rank 0 draws the tokens. Every rank keeps them, for the rows that go on from their last sample."""
         model = self.model
@@ -133,13 +136,14 @@ class Runner:
             model.shard.broadcast(tokens)
             slots = step.sample_slots.to(model.device, non_blocking=True)
             # A row that has failed runs once more before the host hears of it, and needs a valid token.
-            self._slots.last_samples.index_copy_(0, slots, tokens.clamp(min=0).int())
+            self._slots.last_samples.index_copy_(0, slots, tokens.int().relu_())
             tokens = tokens.to("cpu", non_blocking=True)
         return Sampled(tokens, _to_host(logprobs), _to_host(forwarded.scores), self._mark())
 
     def run(self, plan: Plan) -> StepResult:
         """Does a whole step with no logits processors, and waits for it."""
-        return self.sample(self.forward(self.prepare(plan)), LogitsProcessors()).result()
+        step = self.prepare(plan)
+        return self.sample(self.forward(step, self.load(step)), LogitsProcessors()).result()
 
     @torch.inference_mode()
     def fill_with_noise(self) -> None:

@@ -57,10 +57,10 @@ class Calls:
 
     def call(self, kernel: str, *arguments: Argument) -> None:
         """The arguments are the fields of the kernel's struct, in order."""
-        address = ctypes.cast(getattr(self._library, kernel), ctypes.c_void_p).value
-        words = [each.data_ptr() if isinstance(each, Tensor) else each for each in (address, *arguments)]
-        layout = "".join("d" if isinstance(word, float) else "q" for word in words)
-        call = struct.pack(layout, *(word or 0 for word in words)).ljust(_CALL_BYTES, b"\0")
+        kinds = tuple(map(type, arguments))
+        address, layout = _signature(self._library, kernel, kinds)
+        words = [each.data_ptr() if type(each) is Tensor else each or 0 for each in arguments]
+        call = layout.pack(address, *words)
         if self._actions is None:
             self._run(call)
         else:
@@ -90,6 +90,16 @@ class Calls:
 
     def _run(self, calls: bytes) -> None:
         self._library.run_calls(self._pool, calls, ctypes.c_int64(len(calls) // _CALL_BYTES))
+
+
+@functools.cache
+def _signature(
+    library: ctypes.CDLL, kernel: str, kinds: tuple[type, ...]
+) -> tuple[int | None, struct.Struct]:
+    """Returns a kernel's address, and the layout of a call to it with arguments of these kinds."""
+    fields = "".join("d" if kind is float else "q" for kind in kinds)
+    padding = _CALL_BYTES - struct.calcsize(f"q{fields}")
+    return ctypes.cast(getattr(library, kernel), ctypes.c_void_p).value, struct.Struct(f"q{fields}{padding}x")
 
 
 class _Arena:
