@@ -3,6 +3,7 @@
 With no model to overlap with, all of it adds up, on every thread.
 """
 
+import gc
 import socket
 import statistics
 import subprocess
@@ -70,6 +71,7 @@ def milliseconds(engine: Engine, scheduler: Scheduler) -> float:
 def host_work() -> None:
     torch.set_num_threads(1)
     running = running_engine()
+    gc.freeze()  # as a worker does once it has started
     times = [milliseconds(*running) for _ in range(min(PAIRS, 25))]  # more would fill the pool
     spread = f"{min(times):.2f} to {max(times):.2f} ms"
     work = f"the host's work for a step of {REQUESTS} requests"

@@ -16,7 +16,7 @@ from benchmarks.llama_server import llama_server
 from benchmarks.pairs import THREADS, compare, heading, processor, rate
 from benchmarks.serving import SIZES, aggregated, prompts, smol_name
 from benchmarks.vllm_server import vllm_server
-from tests.support.client import Client, at_once, greedy
+from tests.support.client import Call, Client, at_once, greedy
 from tests.support.models import smol_folder
 
 INPUT, OUTPUT, TRIAL = 128, 64, 4
@@ -35,7 +35,11 @@ def complete(way: "Way", server: Client, streams: int, length: int = INPUT, coun
     options = {"stream": True, "stream_options": {"include_usage": True}}
     if way.program == "llama-server":
         options["logit_bias"] = whole_characters()
-    answers = at_once(lambda prompt: server.ask(greedy(prompt, count, **options)), prompts(streams, length))
+    bodies = [greedy(prompt, count, **options) for prompt in prompts(streams, length)]
+    headers = {"Content-Type": "application/json"}  # which vLLM insists on
+    answers = at_once(
+        lambda body: Call(server.url, "POST", "/v1/completions", body, headers).finish(), bodies
+    )
     return sum(answer.body["usage"]["completion_tokens"] for answer in answers)
 
 

@@ -49,7 +49,8 @@ class Call:
 
     def next_chunk(self):
         """None after the stream's end, which must be marked."""
-        line = self.response.readline()
+        while (line := self.response.readline()).startswith(b":"):  # a comment, as llama-server sends
+            self.response.readline()
         assert line.startswith(b"data: ") and self.response.readline() == b"\n", line
         if line == b"data: [DONE]\n":
             return None

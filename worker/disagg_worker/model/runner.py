@@ -1,4 +1,4 @@
-"""One rank's work for a step: preparing it on the host, loading its inputs, the forward pass, and the sampling.
+"""One rank's work for a step: preparing it on the host, loading its inputs, the forward pass and sampling.
 
 Preparing may overlap an earlier step. The others use the device, and take their turns on one thread. On a
 CPU each returns when its work is done. On a GPU it only queues that work, and waits for nothing.
