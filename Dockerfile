@@ -5,6 +5,8 @@ ARG BASE=python:3.11-slim-bookworm
 FROM ${BASE} AS base
 ARG PIP_CERT PIP_FIND_LINKS
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore PYTHONUNBUFFERED=1
+# torch asks for the name of its user, and /etc/passwd has none for a uid that the cluster assigns.
+ENV USER=disagg
 RUN useradd --uid 65532 --home-dir /tmp --no-log-init disagg
 # Dependencies have layers of their own, so that a change of our code rebuilds little.
 COPY pyproject.toml constraints.txt scripts/install-dependencies /build/

@@ -489,10 +489,10 @@ spec:
                     nullable: true
                   maxRestarts:
                     type: integer
-                    description: How many crashes and stalls each role may have within the window.
+                    description: 'How many crashes and stalls each role may have within the window. Unset: 3 for
+                      each of its replicas.'
                     minimum: 0
                     maximum: 2147483647
-                    default: 3
                     nullable: true
                   windowSeconds:
                     type: number
@@ -527,13 +527,11 @@ spec:
                 type: array
                 items:
                   type: object
+                  description: Ours are Ready, Reconciling and Stalled. Those of other controllers are kept as they
+                    are.
                   required:
                   - type
                   - status
-                  - reason
-                  - message
-                  - lastTransitionTime
-                  - observedGeneration
                   properties:
                     type:
                       type: string
@@ -548,6 +546,9 @@ spec:
                       format: date-time
                     observedGeneration:
                       type: integer
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - type
               url:
                 type: string
               ctx:

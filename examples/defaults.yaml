@@ -58,6 +58,6 @@ spec:
     peerTimeoutSeconds: 5
     stallTimeoutSeconds: 30
     drainSeconds: 60
-    maxRestarts: 3
+    maxRestarts: null
     windowSeconds: 600
     releaseWorkers: null

@@ -18,6 +18,9 @@ imagePullSecrets: []
 # Where a deployment with no spec.device runs: cuda or cpu.
 device: cuda
 
+# true leaves the pods' user and group to the cluster, as OpenShift requires. Otherwise they are 65532.
+clusterAssignsUser: false
+
 # The one namespace to watch, with a Role there. Empty: all, with a ClusterRole.
 watchNamespace: ""
 

@@ -1,5 +1,8 @@
 """Manifests as people write them: YAML in, and deployments or a message that names the field out."""
 
+import functools
+import itertools
+import json
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
@@ -22,9 +25,33 @@ class ManifestError(Exception):
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which plain YAML silently keeps the last."""
+    """Gives what kubectl would send, which is JSON."""
+
+    expanded_size = 0
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        """Aliases can double a document with every line, so it is measured before it is built."""
+
+        @functools.cache
+        def size(part: yaml.Node) -> int:
+            if isinstance(part, yaml.ScalarNode):
+                return len(part.value) or 1
+            is_mapping = isinstance(part, yaml.MappingNode)
+            return 1 + sum(map(size, itertools.chain(*part.value) if is_mapping else part.value))
+
+        self.expanded_size += size(node)
+        if self.expanded_size > MAX_BYTES:
+            raise ManifestError(
+                f"with its aliases written out, the file is larger than {MAX_BYTES // 2**20} MiB"
+            )
+        return super().construct_document(node)
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        mapping = super().construct_mapping(node, deep)
+        return {key if isinstance(key, str) else json.dumps(key): value for key, value in mapping.items()}
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        """Refuses a repeated key, of which plain YAML silently keeps the last."""
         node = super().compose_mapping_node(anchor)
         seen: set[Hashable] = set()
         for key, _ in node.value:
@@ -37,8 +64,10 @@ class _Loader(yaml.SafeLoader):
         return node
 
 
-# To kubectl, as in JSON, a date is text.
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
+# JSON has no dates, bytes or sets.
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: loader.construct_yaml_str(node))
+_Loader.add_constructor("tag:yaml.org,2002:binary", lambda loader, node: loader.construct_yaml_str(node))
+_Loader.add_constructor("tag:yaml.org,2002:set", lambda loader, node: loader.construct_yaml_map(node))
 
 
 def load(source: bytes) -> list[DisaggDeployment]:
@@ -47,7 +76,15 @@ def load(source: bytes) -> list[DisaggDeployment]:
         raise ManifestError(f"the file is larger than {MAX_BYTES // 2**20} MiB")
     try:
         documents = list(_objects(list(yaml.load_all(source, _Loader))))
-    except (yaml.YAMLError, RecursionError) as error:
+    except RecursionError:
+        raise ManifestError(
+            "not valid YAML: it is nested too deeply, or an alias is inside its own anchor"
+        ) from None
+    except (
+        yaml.YAMLError,
+        ValueError,
+        LookupError,
+    ) as error:  # the last two are for a value that its tag refuses
         problem = str(error).replace('in "<byte string>", ', "at ")
         remedies = [remedy for sign, remedy in _REMEDIES.items() if sign in problem]
         if "\N{NO-BREAK SPACE}".encode() in source:  # YAML complains some lines after it

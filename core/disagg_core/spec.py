@@ -23,6 +23,7 @@ GATE_NEEDS_ONE_ROUTER = (
 )
 SKIP_HAS_NO_CTX = "fillGate.skipContext uses no CTX worker: remove ctx.replicas"
 MAX_DRAFT_TOKENS = 32
+RESTARTS_PER_REPLICA = 3
 
 Role = Literal["ctx", "gen"]
 Component = Literal["ctx", "gen", "router"]
@@ -166,8 +167,8 @@ class Recovery(Section):
     """How long an engine may go without finishing a step, or a front without answering its probe."""
     drain_seconds: Seconds = 60
     """How long running requests may go on after SIGTERM."""
-    max_restarts: Count = 3
-    """How many crashes and stalls each role may have within the window."""
+    max_restarts: Count | None = None
+    """How many crashes and stalls each role may have within the window. Unset: 3 for each of its replicas."""
     window_seconds: Timeout = 600
     """How long a crash or a stall counts."""
     release_workers: bool | None = None

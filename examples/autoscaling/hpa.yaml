@@ -23,5 +23,5 @@ spec:
   metrics:
     - type: Pods
       pods:
-        metric: {name: "vllm:kv_cache_usage_perc"}
+        metric: {name: disagg_worker_decode_load}
         target: {type: AverageValue, averageValue: 700m}

@@ -24,5 +24,5 @@ spec:
     - type: prometheus
       metadata:
         serverAddress: http://prometheus-operated.monitoring:9090
-        query: sum(avg_over_time(vllm:kv_cache_usage_perc{namespace="default", deployment="smol", component="gen"}[1m]))
+        query: sum(avg_over_time(disagg_worker_decode_load{namespace="default", deployment="smol", component="gen"}[1m]))
         threshold: "0.7" # for each replica

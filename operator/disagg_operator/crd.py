@@ -31,6 +31,12 @@ _COLUMNS = [
 
 
 def definition() -> Json:
+    status = _schema(Status, defaults=False)
+    # So that another controller can apply a condition of its own, and leave ours alone.
+    status["properties"]["conditions"] |= {
+        "x-kubernetes-list-type": "map",
+        "x-kubernetes-list-map-keys": ["type"],
+    }
     root = {
         "type": "object",
         "description": "A language model, served with prefill (CTX) and decode (GEN) on separate workers.",
@@ -41,7 +47,7 @@ def definition() -> Json:
             "metadata": {"type": "object"},
             "spec": _schema(spec.Spec, defaults=True) | _rules(_SPEC_RULES),
             # To kstatus, a resource without a status is done.
-            "status": _schema(Status, defaults=False) | {"default": {"observedGeneration": -1}},
+            "status": status | {"default": {"observedGeneration": -1}},
         },
     } | _rules({spec.NAME_RULE: f"self.metadata.name.matches('{spec.NAME_PATTERN}')"})
     version = {

@@ -12,6 +12,7 @@ class Defaults(Record):
     worker_image: str = "disagg-worker:0.1.0"
     pull_policy: str = "IfNotPresent"
     device: Device = "cuda"
+    cluster_assigns_user: bool = False
     router_pod: dict[str, Any] = {}
     worker_pod: dict[str, Any] = {}
     """Fields of a pod's spec, under the user's `podTemplate`."""

@@ -1,22 +1,27 @@
 """Kubernetes' strategic merge, for pod templates."""
 
+import itertools
 from typing import Any
 
-# The lists that are merged item by item, and the key that names an item. Other lists are replaced.
-_KEYS = {
-    "containers": "name",
-    "initContainers": "name",
-    "env": "name",
-    "volumes": "name",
-    "imagePullSecrets": "name",
-    "resourceClaims": "name",
-    "schedulingGates": "name",
-    "volumeMounts": "mountPath",
-    "volumeDevices": "devicePath",
-    "ports": "containerPort",
-    "hostAliases": "ip",
-    "topologySpreadConstraints": "topologyKey",
+# The lists that are merged item by item, and the keys that name an item. Other lists are replaced.
+_BY_NAME = (
+    "containers",
+    "initContainers",
+    "env",
+    "volumes",
+    "imagePullSecrets",
+    "resourceClaims",
+    "claims",
+    "schedulingGates",
+)
+_KEYS = dict.fromkeys(_BY_NAME, ("name",)) | {
+    "volumeMounts": ("mountPath",),
+    "volumeDevices": ("devicePath",),
+    "ports": ("containerPort", "protocol"),
+    "hostAliases": ("ip",),
+    "topologySpreadConstraints": ("topologyKey", "whenUnsatisfiable"),
 }
+_DEFAULTS = {"protocol": "TCP"}
 _ONE_SOURCE = ("env", "volumes")  # an item has one of several sources, so two cannot be merged
 
 
@@ -35,16 +40,37 @@ def merge(base: Any, patch: Any, field: str = "") -> Any:
     return patch
 
 
+def containers_of(template: dict[str, Any]) -> list[dict[str, Any]]:
+    return items_of(template.get("spec"), "containers")
+
+
+def items_of(section: Any, field: str) -> list[dict[str, Any]]:
+    """Returns none if they are malformed."""
+    items: Any = section.get(field) if isinstance(section, dict) else None
+    return items if _is_items(items) else []
+
+
 def _merge_items(base: list[dict[str, Any]], patch: list[dict[str, Any]], field: str) -> list[Any]:
-    key, replace = _KEYS[field], {"$patch": "replace"}
-    items = {} if replace in patch else {repr(item.get(key)): item for item in base}
+    """The patch's items keep their order, since a variable can refer only to those before it."""
+
+    def name_of(item: dict[str, Any]) -> str:
+        return repr([item.get(key) or _DEFAULTS.get(key) for key in _KEYS[field]])
+
+    replace = {"$patch": "replace"}
+    unplaced = {} if replace in patch else {name_of(item): item for item in base}
+    patched = set(map(name_of, patch))
+    items: dict[str, Any] = {}
     for item in patch:
-        name = repr(item.get(key))
+        name = name_of(item)
+        for earlier in list(itertools.takewhile(name.__ne__, unplaced)):
+            if earlier not in patched:
+                items[earlier] = unplaced.pop(earlier)
+        own = unplaced.pop(name, items.get(name))
         if item.get("$patch") == "delete":
             items.pop(name, None)
         elif item != replace:
-            items[name] = merge(None if field in _ONE_SOURCE else items.get(name), item)
-    return list(items.values())
+            items[name] = merge(None if field in _ONE_SOURCE else own, item)
+    return [*items.values(), *unplaced.values()]
 
 
 def _is_items(value: Any) -> bool:

@@ -13,6 +13,7 @@ from disagg_core.record import Json
 from disagg_core.supervision.observation import Ending, Observation, Replica
 from disagg_core.worker_status import Fault, WorkerStatus
 from disagg_operator import labels
+from disagg_operator.lost_pods import lost_pod
 from disagg_operator.pod_setup import setup_fault
 from disagg_operator.rollover import is_rolling, revision
 
@@ -52,6 +53,7 @@ def observe(
         for child in wanted
         if child["kind"] == "Deployment"
     }
+    lost = [lost_pod(pod) for pod in pods if revision(pod) == revisions.get(_component(pod))]
     pods = [pod for pod in pods if not _is_remnant(pod)]
     outdated = {pod["metadata"]["name"] for pod in pods if revision(pod) != revisions.get(_component(pod))}
     return Observation(
@@ -62,6 +64,7 @@ def observe(
             (_replica(pod, pod["metadata"]["name"] not in outdated, reports) for pod in pods),
             key=lambda replica: replica.name,
         ),
+        lost=list(filter(None, lost)),
         rolling=bool(outdated) or any(map(is_rolling, deployments)),
         fault=fault or next(filter(None, map(_cannot_create_pods, deployments)), None),
     )
@@ -139,6 +142,10 @@ def _cannot_start(pod: Json) -> Fault | None:
         if "persistentvolumeclaim" in cause.lower():
             remedy = "Check the claim that spec.model.claimName or the podTemplate names."
         return Fault(reason=Reason.UNSCHEDULABLE, message=f"{cause}. {remedy}")
+    if scheduled.get("reason") == "SchedulingGated":
+        gates = ", ".join(gate["name"] for gate in pod["spec"].get("schedulingGates", ()))
+        problem = f"SchedulingGated: it waits for the controller that owns {gates} to let it be scheduled."
+        return Fault(reason=Reason.UNSCHEDULABLE, message=problem)
     for each in [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]:
         waiting = each.get("state", {}).get("waiting", {})
         reason, message = waiting.get("reason"), waiting.get("message", "")[:500]

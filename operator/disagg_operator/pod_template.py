@@ -16,8 +16,11 @@ from disagg_core.spec import Role, SecretRef, Spec
 from disagg_core.supervision.policy import GRACE_SECONDS
 from disagg_operator import labels
 from disagg_operator.defaults import Defaults
+from disagg_operator.merge import containers_of, items_of
+from disagg_operator.resources import GPU, asks_for_own_gpu
 
 _USER = 65532  # as in the Dockerfile
+_OTHER_CACHE_VARIABLES = ("HF_HOME", "HUGGINGFACE_HUB_CACHE")  # which HF_HUB_CACHE would overrule
 _PROBE_SECONDS = 2
 _UNPUBLISH_SECONDS = 5  # for every node to stop sending connections to a router that leaves
 
@@ -29,7 +32,7 @@ def router_template(name: str, spec: Spec, defaults: Defaults) -> Json:
     container["lifecycle"] = {"preStop": {"sleep": {"seconds": _UNPUBLISH_SECONDS}}}
     if keys := spec.router.api_key_secret_ref:
         container["env"].append(_from_secret(credentials.API_KEY, keys))
-    return {"spec": _pod(spec, container, []) | defaults.router_pod}
+    return {"spec": _pod(spec, defaults, container, []) | defaults.router_pod}
 
 
 def worker_template(name: str, role: Role, spec: Spec, defaults: Defaults) -> Json:
@@ -47,8 +50,14 @@ def worker_template(name: str, role: Role, spec: Spec, defaults: Defaults) -> Js
         name, labels.WORKER_CONTAINER, spec.image or defaults.worker_image, defaults, settings
     )
     container["ports"].append({"name": "status", "containerPort": STATUS_PORT})
-    container["resources"] = {"limits": {"nvidia.com/gpu": ranks}} if device == "cuda" else {}
-    container["env"].append({"name": "HF_HUB_CACHE", "value": "/models"})
+    pods = spec.workers(role)
+    theirs = next(
+        (each for each in containers_of(pods.pod_template) if each.get("name") == container["name"]), {}
+    )
+    has_own_gpu = asks_for_own_gpu(pods.resources) or asks_for_own_gpu(theirs.get("resources"))
+    container["resources"] = {"limits": {GPU: ranks}} if device == "cuda" and not has_own_gpu else {}
+    if not any(variable.get("name") in _OTHER_CACHE_VARIABLES for variable in items_of(theirs, "env")):
+        container["env"].append({"name": "HF_HUB_CACHE", "value": "/models"})
     if model.token_secret_ref:
         container["env"].append(_from_secret("HF_TOKEN", model.token_secret_ref))
     claim = {"persistentVolumeClaim": {"claimName": model.claim_name}}
@@ -61,7 +70,7 @@ def worker_template(name: str, role: Role, spec: Spec, defaults: Defaults) -> Js
     sources = [{"name": volume, **source} for (volume, _), source in volumes.items()]
     return {
         "metadata": {"annotations": {labels.RETRY: str(spec.retry)}},
-        "spec": _pod(spec, container, sources) | defaults.worker_pod,
+        "spec": _pod(spec, defaults, container, sources) | defaults.worker_pod,
     }
 
 
@@ -100,7 +109,10 @@ def _container(deployment: str, name: str, image: str, defaults: Defaults, setti
     }
 
 
-def _pod(spec: Spec, container: Json, volumes: list[Json]) -> Json:
+def _pod(spec: Spec, defaults: Defaults, container: Json, volumes: list[Json]) -> Json:
+    user = (
+        {} if defaults.cluster_assigns_user else dict.fromkeys(("runAsUser", "runAsGroup", "fsGroup"), _USER)
+    )
     return {
         "containers": [container],
         "volumes": [{"name": "tmp", "emptyDir": {}}, *volumes],
@@ -109,9 +121,7 @@ def _pod(spec: Spec, container: Json, volumes: list[Json]) -> Json:
         "terminationGracePeriodSeconds": math.ceil(spec.recovery.drain_seconds) + 2 * _UNPUBLISH_SECONDS,
         "securityContext": {
             "runAsNonRoot": True,
-            "runAsUser": _USER,
-            "runAsGroup": _USER,
-            "fsGroup": _USER,
+            **user,
             "fsGroupChangePolicy": "OnRootMismatch",
             "seccompProfile": {"type": "RuntimeDefault"},
         },

@@ -6,6 +6,7 @@ from typing import Any
 from disagg_core.spec import COMPONENTS, Spec
 from disagg_operator import labels
 from disagg_operator.defaults import Defaults
+from disagg_operator.render import pod_template
 from disagg_operator.slips import slips
 
 
@@ -13,7 +14,7 @@ def refusal(spec: Spec, namespace: str | None, defaults: Defaults) -> str | None
     for component in COMPONENTS:
         for problem in _problems(spec.pods(component).pod_template, namespace, defaults):
             return f"spec.{component}.podTemplate.{problem}"
-        for problem in slips(spec.pods(component), component):
+        for problem in slips(spec.pods(component), component, pod_template("any", component, spec, defaults)):
             return f"spec.{component}.{problem}"
     return None
 

@@ -5,7 +5,7 @@ import json
 
 from disagg_core.record import Json
 from disagg_core.settings import DNS_CACHE_SECONDS, ROUTER_PORT, STATUS_PORT, WORKER_PORT
-from disagg_core.spec import Component, DisaggDeployment
+from disagg_core.spec import Component, DisaggDeployment, Spec
 from disagg_operator import labels
 from disagg_operator.cache_volume import cache_volume
 from disagg_operator.defaults import Defaults
@@ -51,6 +51,21 @@ def children(
     ]
 
 
+def pod_template(name: str, component: Component, spec: Spec, defaults: Defaults) -> Json:
+    """Returns our template, with the user's `resources` and `podTemplate` merged in."""
+    pods = spec.pods(component)
+    if component == "router":
+        template = router_template(name, spec, defaults)
+    else:
+        template = worker_template(name, component, spec, defaults)
+    [container] = template["spec"]["containers"]
+    container["resources"] = _resources(container["resources"], pods.resources)
+    merged: Json = merge(template, pods.pod_template)
+    if component != "router":
+        merged = merge(merged, cache_volume(spec.workers(component).kv_cache, merged))
+    return merged
+
+
 def service_url(name: str, namespace: str) -> str:
     return f"http://{name}.{namespace}.svc:{ROUTER_PORT}"
 
@@ -63,17 +78,11 @@ def _deployment(manifest: DisaggDeployment, component: Component, defaults: Defa
     name, spec = manifest.metadata.name, manifest.spec
     pods, selector = spec.pods(component), labels.of_component(name, component)
     marks = labels.common(name) | selector
-    if component == "router":
-        template = router_template(name, spec, defaults)
-    else:
-        template, marks = worker_template(name, component, spec, defaults), marks | {labels.WORKER: "true"}
-    [container] = template["spec"]["containers"]
-    container["resources"] = _resources(container["resources"], pods.resources)
-    template, rollout, settling = merge(template, pods.pod_template), "Surge", 0
+    template = pod_template(name, component, spec, defaults)
+    rollout, settling = "Surge", 0
     if component != "router":
-        workers = spec.workers(component)
-        template = merge(template, cache_volume(workers.kv_cache, template))
-        rollout = workers.rollout
+        marks |= {labels.WORKER: "true"}
+        rollout = spec.workers(component).rollout
         # An old pod stays until every router's DNS has the new one. A gate has only one router.
         settling = 0 if spec.fill_gate else DNS_CACHE_SECONDS
     notes = {labels.TOKEN: digest({"token": token})} if token else {}

@@ -164,6 +164,13 @@ def test_a_mistyped_value_of_the_chart_is_refused_or_understood(value, words):
     assert words in said and ("Error:" in said) != value.startswith("registry")
 
 
+def test_the_chart_can_leave_the_user_to_the_cluster():
+    assert "runAsUser: 65532" in helm("template", ROOT / "charts/disagg")
+    said = helm("template", ROOT / "charts/disagg", "--set=clusterAssignsUser=true")
+    assert "65532" not in said
+    assert r"\"clusterAssignsUser\":true" in said
+
+
 def test_helm_wait_fails_fast_on_a_failed_deployment(tmp_path):
     document = manifest(
         "m", "helmed", gen={"podTemplate": {"spec": {"nodeSelecter": {"a": "b"}}}}, router={"replicas": 0}

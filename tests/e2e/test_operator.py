@@ -74,6 +74,28 @@ def test_each_fault_is_reported_in_its_own_words_and_holds_up_no_other_deploymen
         assert broken[4].current()["lastFault"]["reason"] == "OutOfMemory"
 
 
+def test_gates_refusals_and_another_controllers_condition_mean_what_they_do_to_kubernetes(deploy):
+    def gen(**pod):
+        return {"ready": False, "router": {"replicas": 0}, "gen": {"podTemplate": {"spec": pod}}} | AGGREGATED
+
+    # No node has this label, and a pod that names its node is turned away by the kubelet itself.
+    node = kubectl("get", "nodes", "--output=jsonpath={.items[0].metadata.name}")
+    recovery = {"maxRestarts": 0, "releaseWorkers": True}  # or Kubernetes would go on making pods
+    with deploy(recovery=recovery, **gen(nodeName=node, nodeSelector={"example.com/none": "1"})) as refused:
+        assert "NodeAffinity" in refused.wait_reason("RestartBudgetSpent")["message"]
+    with deploy(**gen(schedulingGates=[{"name": "example.com/queue"}])) as gated:
+        gated.wait_reason("Unschedulable", "example.com/queue")
+        theirs = {"type": "Scanned", "status": "Unknown"}
+        own = {key: gated.document[key] for key in ("apiVersion", "kind", "metadata")}
+        applied = own | {"status": {"conditions": [theirs]}}
+        kubectl(
+            "apply", "--server-side", "--subresource=status", "--field-manager=other", "-f-", stdin=applied
+        )
+        gated.patch({"gen": {"replicas": 0}})
+        gated.wait_reason("ScaledToZero")
+        assert gated.current()["conditions"][-1] == theirs
+
+
 def test_the_status_follows_a_missing_secret_to_its_missing_key(deploy):
     model = {"tokenSecretRef": {"name": "hub", "key": "token"}}
     with deploy(ready=False, model=model, router={"replicas": 0}, **AGGREGATED) as gated:

@@ -1,5 +1,6 @@
 """The supervision policy, with observations and a clock that a test makes up."""
 
+from collections import Counter
 from datetime import UTC, datetime, timedelta
 
 from disagg_core.spec import Spec
@@ -43,7 +44,7 @@ class Supervisor:
         replicas = {name: replica(name) for name in ("ctx", "gen", "router")} | changed
         seen = Observation(
             generation=self.generation,
-            wanted=dict.fromkeys(replicas, 1),
+            wanted=Counter(each.component for each in replicas.values()),
             replicas=list(replicas.values()),
             rolling=rolling,
         )

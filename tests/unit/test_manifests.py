@@ -96,6 +96,11 @@ def test_a_manifest_as_people_save_it_renders_the_same(saved):
             "spec.model: expected a mapping",
         ),
         ("kind: Pod", "no DisaggDeployment found, only: Pod"),
+        (
+            "a0: &a0 {a: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(60)),
+            "with its aliases written out",
+        ),
+        ("a: &a [*a]", "an alias is inside its own anchor"),
         ("#" * 2**22, "larger than 3 MiB"),
     ],
     ids=lambda value: str(value)[-40:],

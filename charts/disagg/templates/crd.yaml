@@ -490,10 +490,10 @@ spec:
                     nullable: true
                   maxRestarts:
                     type: integer
-                    description: How many crashes and stalls each role may have within the window.
+                    description: 'How many crashes and stalls each role may have within the window. Unset: 3 for
+                      each of its replicas.'
                     minimum: 0
                     maximum: 2147483647
-                    default: 3
                     nullable: true
                   windowSeconds:
                     type: number
@@ -528,13 +528,11 @@ spec:
                 type: array
                 items:
                   type: object
+                  description: Ours are Ready, Reconciling and Stalled. Those of other controllers are kept as they
+                    are.
                   required:
                   - type
                   - status
-                  - reason
-                  - message
-                  - lastTransitionTime
-                  - observedGeneration
                   properties:
                     type:
                       type: string
@@ -549,6 +547,9 @@ spec:
                       format: date-time
                     observedGeneration:
                       type: integer
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - type
               url:
                 type: string
               ctx:

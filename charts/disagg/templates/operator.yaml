@@ -12,6 +12,7 @@
 {{- $workerImage := include "disagg.image" (list . .Values.workerImage) }}
 {{- $secrets := dict "imagePullSecrets" .Values.imagePullSecrets }}
 {{- $defaults := dict "image" $image "workerImage" $workerImage "pullPolicy" .Values.image.pullPolicy "device" .Values.device }}
+{{- $_ := set $defaults "clusterAssignsUser" (.Values.clusterAssignsUser | default false) }}
 {{- $_ := set $defaults "routerPod" (merge (dict) .Values.routers $secrets) }}
 {{- $_ := set $defaults "workerPod" (merge (dict) .Values.workers $secrets) }}
 {{- $_ := set $defaults "ownAccount" (list .Release.Namespace (printf "%s-operator" .Release.Name)) }}
@@ -41,7 +42,9 @@ spec:
       tolerations: {{ toJson .Values.tolerations }}
       securityContext:
         runAsNonRoot: true
+        {{- if not .Values.clusterAssignsUser }}
         runAsUser: 65532
+        {{- end }}
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: operator

@@ -81,7 +81,7 @@ async def _resource(name: str, namespace: str | None, workers: bool) -> AsyncIte
             return Snapshot("Pending", "The operator has not seen this spec yet.", False, status, router)
         once = (resource["spec"].get("fillGate") or {}).get("once")
         done = status.phase == "Succeeded" if once else status.condition.type == "Ready"
-        return Snapshot(status.phase, status.condition.message, done, status, router)
+        return Snapshot(status.phase, status.condition.message or "", done, status, router)
 
     try:
         client, namespace = await connect(), namespace or context_namespace()

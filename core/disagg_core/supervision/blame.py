@@ -1,6 +1,7 @@
 """Which runs have crashed or stalled, by their own word or by a peer's."""
 
 from collections.abc import Iterator
+from datetime import datetime
 from typing import NamedTuple
 
 from disagg_core.errors import Reason
@@ -8,17 +9,23 @@ from disagg_core.spec import Spec
 from disagg_core.supervision.observation import Observation, Replica
 from disagg_core.worker_status import DOWN, Fault, WorkerStatus
 
+_MOST_LOSSES = (
+    64  # a node that turns pods away gets new ones by the thousand, and each is an entry in the status
+)
+
 
 class Charge(NamedTuple):
     replica: Replica
     run: str
     fault: Fault
+    counts: bool = True
+    """Whether it spends a restart. One that does not is only reported."""
 
 
-def charges(spec: Spec, seen: Observation) -> list[Charge]:
+def charges(spec: Spec, seen: Observation, now: datetime) -> list[Charge]:
     """At most one for each run, and its own word before any other."""
     by_run: dict[str, Charge] = {}
-    for charge in (*_confessions(seen), *_accusations(spec, seen)):
+    for charge in (*_confessions(seen), *_accusations(spec, seen), *_losses(spec, seen, now)):
         by_run.setdefault(charge.run, charge)
     return list(by_run.values())
 
@@ -30,6 +37,16 @@ def _confessions(seen: Observation) -> Iterator[Charge]:
             yield Charge(replica, replica.run, status.fault)
         if replica.ended:
             yield Charge(replica, *replica.ended)
+
+
+def _losses(spec: Spec, seen: Observation, now: datetime) -> Iterator[Charge]:
+    """A node in trouble loses all its pods at once. So a loss counts only if the pod replaced a lost one."""
+    recent = [pod for pod in seen.lost if (now - pod.ended).total_seconds() < spec.recovery.window_seconds]
+    recent.sort(key=lambda pod: (pod.ended, pod.uid))
+    first_loss = {pod.component: pod.ended for pod in reversed(recent)}
+    for pod in recent[-_MOST_LOSSES:]:
+        replica = Replica(name=pod.name, component=pod.component)
+        yield Charge(replica, pod.uid, pod.fault, counts=pod.created > first_loss[pod.component])
 
 
 def _accusations(spec: Spec, seen: Observation) -> Iterator[Charge]:

@@ -67,7 +67,8 @@ def _what_is_missing(seen: Observation, status: Status) -> tuple[str, str]:
     if blocked:  # the kubelet words one cause in several ways, and the status must not flap with it
         fault = last if last and last.reason == blocked[1].reason else blocked[1]
         return fault.reason, fault.message
-    if last and any(incident.counts for incident in status.incidents):
+    lost = {pod.uid for pod in seen.lost}
+    if last and any(incident.counts or incident.run in lost for incident in status.incidents):
         return last.reason, f"{last.message} {waiting}"
     return "Starting", waiting
 

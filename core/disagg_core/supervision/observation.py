@@ -1,6 +1,7 @@
 """What a supervisor sees, of pods or of local processes alike."""
 
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import NamedTuple
 
 from disagg_core.spec import Component
@@ -32,11 +33,24 @@ class Replica:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LostPod:
+    """A pod of this revision that the kubelet evicted or turned away, and that Kubernetes replaces."""
+
+    name: str
+    component: Component
+    uid: str
+    created: datetime
+    ended: datetime
+    fault: Fault
+
+
+@dataclass(frozen=True, kw_only=True)
 class Observation:
     generation: int = 1
     url: str | None = None
     wanted: dict[Component, int] = field(default_factory=dict)
     replicas: list[Replica] = field(default_factory=list)
+    lost: list[LostPod] = field(default_factory=list)
     rolling: bool = False
     """Whether pods of an earlier revision remain, or a change has yet to be acted on."""
     fault: Fault | None = None

@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 from disagg_core.errors import Reason
-from disagg_core.spec import COMPONENTS, Component, Spec
+from disagg_core.spec import COMPONENTS, RESTARTS_PER_REPLICA, Component, Spec
 from disagg_core.supervision.advisories import advisories, transfer_rate
 from disagg_core.supervision.blame import Charge, charges
 from disagg_core.supervision.fill import overall_fill
 from disagg_core.supervision.health import Verdict, health, obstacle
 from disagg_core.supervision.observation import Observation
-from disagg_core.supervision.status import Condition, ConditionType, Counts, Incident, LastFault, Status
+from disagg_core.supervision.status import OWN_CONDITIONS, Condition, Counts, Incident, LastFault, Status
 from disagg_core.worker_status import Fault
 
 GRACE_SECONDS = 1
@@ -72,7 +72,7 @@ class _Turn:
         status, gate = self.status, spec.fill_gate
         if gate:
             self._follow_fill()
-        charged = charges(spec, self.seen)
+        charged = charges(spec, self.seen, self.now)
         self._age_incidents(spec, charged)
         if gate and gate.once and status.fill_gate and (result := status.fill_gate.result):
             speed = f"{result.decode_tokens_per_second:g} tokens/s"
@@ -97,21 +97,29 @@ class _Turn:
 
     def _judge(self, spec: Spec, charged: list[Charge]) -> Fault | None:
         """Counts what is new. Returns why the deployment has failed, if it has."""
-        status, budget = self.status, spec.recovery.max_restarts
+        status = self.status
+        is_new_spec = self.before.observed_generation != self.seen.generation
         if self.seen.fault and self.seen.fault.reason.incurable:
             return self.note(None, self.seen.fault)
-        for replica, run, fault in charged:
+        for replica, run, fault, counts in charged:
             if fault.reason.incurable and run == replica.run:
                 return self.note(replica.name, fault)
             if any(incident.run == run for incident in status.incidents):
                 continue
             fault, role = self.note(replica.name, fault), replica.component
-            status.incidents.append(Incident(run=run, component=role, reason=fault.reason, time=self.now))
+            # A pod that was lost under the last spec must not spend the new one's budget.
+            counts &= not (is_new_spec and any(pod.uid == run for pod in self.seen.lost))
+            incident = Incident(run=run, component=role, reason=fault.reason, time=self.now, counts=counts)
+            status.incidents.append(incident)
+            if not counts:
+                continue
             if fault.reason.incurable or (spec.fill_gate and spec.fill_gate.once and fault.reason in _STALLS):
                 return fault
+            budget = self._budget(spec, role)
             if (spent := self._spent(role)) > budget:
+                unset = "unset, which allows " if spec.recovery.max_restarts is None else ""
                 problem = (
-                    f"{role.upper()} has no restart left (spec.recovery.maxRestarts is {budget}). "
+                    f"{role.upper()} has no restart left (spec.recovery.maxRestarts is {unset}{budget}). "
                     f"The last fault was {fault.reason}. {fault.message} {_REMEDY}"
                 )
                 return Fault(reason=Reason.RESTART_BUDGET_SPENT, message=problem)
@@ -130,6 +138,11 @@ class _Turn:
                 incident.counts &= (self.now - incident.time).total_seconds() < spec.recovery.window_seconds
         status.incidents = [i for i in status.incidents if i.counts or i.run in visible]
 
+    def _budget(self, spec: Spec, component: Component) -> int:
+        if spec.recovery.max_restarts is None:
+            return RESTARTS_PER_REPLICA * max(1, self.seen.wanted.get(component, 1))
+        return spec.recovery.max_restarts
+
     def _spent(self, component: Component) -> int:
         return sum(incident.counts and incident.component == component for incident in self.status.incidents)
 
@@ -138,7 +151,7 @@ class _Turn:
         if charge.replica.run not in (None, charge.run):
             return False
         incident = next(incident for incident in self.status.incidents if incident.run == charge.run)
-        share = max(0, self._spent(incident.component) - 1) / max(1, spec.recovery.max_restarts)
+        share = max(0, self._spent(incident.component) - 1) / max(1, self._budget(spec, incident.component))
         return bool((self.now - incident.time).total_seconds() >= _LONGEST_BACK_OFF**share - 1)
 
     def _report_obstacle(self) -> None:
@@ -181,7 +194,7 @@ class _Turn:
         elif verdict.phase == "Ready" and self.before.phase not in ("Ready", "Filling"):
             self._event("Ready", verdict.message)
         status.phase, status.conditions = verdict.phase, []
-        for kind in get_args(ConditionType):
+        for kind in OWN_CONDITIONS:
             condition = Condition(
                 type=kind,
                 status="True" if kind == verdict.condition else "False",
@@ -193,6 +206,7 @@ class _Turn:
             if kind in earlier and earlier[kind].status == condition.status:
                 condition.last_transition_time = earlier[kind].last_transition_time
             status.conditions.append(condition)
+        status.conditions += [each for each in self.before.conditions if each.type not in OWN_CONDITIONS]
 
     def _counts(self, component: Component) -> Counts:
         wanted, ready = self.seen.wanted.get(component, 0), self.seen.ready(component)

@@ -1,7 +1,7 @@
 """A deployment's status. It holds the policy's history too, so a supervisor keeps nothing else."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Literal, get_args
 
 from pydantic import Field
 
@@ -12,15 +12,18 @@ from disagg_core.worker_status import Fault, GateStatus
 
 Phase = Literal["Pending", "Ready", "Filling", "Degraded", "Succeeded", "Failed"]
 ConditionType = Literal["Ready", "Reconciling", "Stalled"]
+OWN_CONDITIONS = get_args(ConditionType)
 
 
 class Condition(Record):
-    type: ConditionType
-    status: Literal["True", "False"]
-    reason: str
-    message: str
-    last_transition_time: datetime
-    observed_generation: int
+    """Ours are Ready, Reconciling and Stalled. Those of other controllers are kept as they are."""
+
+    type: str
+    status: str
+    reason: str | None = None
+    message: str | None = None
+    last_transition_time: datetime | None = None
+    observed_generation: int | None = None
 
 
 class Counts(Record):
@@ -76,8 +79,9 @@ class Status(Record):
 
     @property
     def condition(self) -> Condition | None:
-        """The one that is true."""
-        return next((condition for condition in self.conditions if condition.status == "True"), None)
+        """The one of ours that is true."""
+        ours = (condition for condition in self.conditions if condition.type in OWN_CONDITIONS)
+        return next((condition for condition in ours if condition.status == "True"), None)
 
     @property
     def finished(self) -> bool:
