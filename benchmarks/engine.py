@@ -8,7 +8,6 @@ import socket
 import statistics
 import subprocess
 import time
-from pathlib import Path
 
 import torch
 
@@ -49,7 +48,7 @@ def running_engine() -> tuple[Engine, Scheduler]:
     scheduler = Scheduler("gen", Limits(blocks=BLOCKS, block_size=16, **sizes))
     executor = Executor(Runner(model, BLOCKS, 16, REQUESTS, 8192), channel.wake)
     engine = Engine(
-        channel, scheduler, Leader(Rank(0, executor), channel), Grammars(Path(), 8, [], channel.wake), ""
+        channel, scheduler, Leader(Rank(0, executor), channel), Grammars(None, 8, [], channel.wake), ""
     )
     for index, prompt in enumerate(prompts(REQUESTS, PROMPT)):
         leg = {"attempt": f"{index:032}", "response_id": "", "router": "", "incarnation": ""}

@@ -16,5 +16,8 @@ class RouterStatus(Record):
     """Why no request can be served."""
     in_flight: int
     queued: int = 0
+    """The choices that wait for a place on a GEN, and the requests that are `preparing`."""
+    preparing: int = 0
+    """The requests that wait to be tokenized, or to have their grammars compiled."""
     workers: list[WorkerStatus]
     mismatches: list[str] = []

@@ -156,6 +156,8 @@ class Failure:
     code: Code
     message: str
     type: Literal["failure"] = "failure"
+    final: bool = False
+    """Whether the request itself is the cause, so that any worker would fail it."""
 
 
 # GEN to CTX, on a subscription

@@ -22,8 +22,6 @@ FINGERPRINTED_TOKENIZER_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
 )
-# All that a router needs to turn text into tokens and back.
-TOKENIZER_FILES = FINGERPRINTED_TOKENIZER_FILES
 
 
 class Capability(StrEnum):
@@ -96,7 +94,19 @@ class LoadedModel(Record):
     vocab_size: int
     max_length: int
     eos_tokens: list[int]
+    """On a GEN, those of the model's config and of its tokenizer together."""
     defaults: SamplingDefaults = SamplingDefaults()
+    stop_strings: list[str] = []
+    """These are for a request that gives none."""
+    ignored_settings: list[str] = []
+    """The settings for generation that would change transformers' answers, and are not honoured."""
+    tokenizer_digest: str | None = None
+    """This covers the files that the fingerprint leaves out, such as further chat templates."""
+
+    @property
+    def vocabulary_key(self) -> str:
+        """Models with the same key turn the same text into the same tokens."""
+        return self.tokenizer_digest or self.identity.tokenizer
 
 
 class Progress(Record):
@@ -164,7 +174,7 @@ class ConnectorStatus(Record):
     name: str
     state: Literal["On", "Off"] = "On"
     problem: str | None = None
-    """Why it was switched off."""
+    """Why it was switched off or, while it is on, what it cannot do."""
     pending: int = 0
     """Loads and saves."""
     loaded_tokens: int = 0
@@ -181,6 +191,8 @@ class Activity(Record):
     full: bool = False
     """Whether a request waits because the pool or the batch has no room for it."""
     queued_prefill_tokens: int = 0
+    decode_load: float = 0
+    """The share of the places or of the blocks, whichever is larger, that running requests hold."""
     preemptions: int = 0
     aborts: int = 0
     prompt_tokens: int = 0

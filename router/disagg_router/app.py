@@ -3,11 +3,11 @@
 import difflib
 import functools
 import time
+from collections.abc import Callable
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
-from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
@@ -20,8 +20,10 @@ from disagg_router.api.shapes import error_body, error_headers
 from disagg_router.connection import read_body
 from disagg_router.exchange import Exchange
 from disagg_router.readiness import Readiness
-from disagg_router.service import Service
+from disagg_router.service import B, Service
 from disagg_router.status import router_status
+from disagg_router.text.vocabulary import Vocabulary
+from disagg_router.workers.placement import Room
 
 _OPENAI_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/models")
 
@@ -35,6 +37,13 @@ def create_app(service: Service) -> FastAPI:
     async def authorize(request: Request) -> None:
         service.authorize(request)
 
+    async def answer(
+        request: Request, kind: type[B], work: Callable[[B, Vocabulary, Room], bytes]
+    ) -> Response:
+        with service.bodies.share() as share:
+            body = await service.work_on(await read_body(request, share), kind, work)
+        return Response(body, media_type="application/json")
+
     keyed = [Depends(authorize)]  # an exchange checks for itself, so that a refusal is counted
 
     @app.post("/v1/completions", **posted(CompletionBody, responses.Completion, generates=True))
@@ -47,13 +56,11 @@ def create_app(service: Service) -> FastAPI:
 
     @app.post("/tokenize", dependencies=keyed, **posted(TokenizeBody, responses.Tokens))
     async def tokenize(request: Request) -> Response:
-        answer = await service.work_on(await read_body(request), TokenizeBody, tokens.tokenize)
-        return Response(to_json(answer), media_type="application/json")
+        return await answer(request, TokenizeBody, tokens.tokenize)
 
     @app.post("/detokenize", dependencies=keyed, **posted(DetokenizeBody, responses.Text))
     async def detokenize(request: Request) -> Response:
-        answer = await service.work_on(await read_body(request), DetokenizeBody, tokens.detokenize)
-        return Response(to_json(answer), media_type="application/json")
+        return await answer(request, DetokenizeBody, tokens.detokenize)
 
     @app.post("/v1/requests/{request_id:path}/cancel", dependencies=keyed, responses=errors(401, 404))
     async def cancel(request_id: str) -> responses.Cancellation:
@@ -93,13 +100,13 @@ def create_app(service: Service) -> FastAPI:
 
     @app.get("/status", response_model=RouterStatus)
     async def status() -> Response:
-        return Response(
-            router_status(dispatcher, len(service.exchanges)).model_dump_json(), media_type="application/json"
-        )
+        return Response(router_status(service).model_dump_json(), media_type="application/json")
 
     @app.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
-        page = service.metrics.exposition(len(service.exchanges), dispatcher.queued, pool.workers)
+        page = service.metrics.exposition(
+            len(service.exchanges), dispatcher.queued, service.preparing, pool.workers
+        )
         return Response(page, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @app.exception_handler(RequestError)

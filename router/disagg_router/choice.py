@@ -47,7 +47,7 @@ class Choice:
         """Of the attempt that gave the first token, with the wait at the router added."""
         self.first_token_at = 0.0
         self._job, self._dispatcher, self._emit = job, dispatcher, emit
-        self._transcript = Transcript(job.body.stop)
+        self._transcript = Transcript(job.stop_strings)
         self._reply = Reply(job.style) if job.style != Style() else None
         self._echo = job.echoes[index // job.body.n] if job.echoes else None
         self._scores: list[wire.Token] = []

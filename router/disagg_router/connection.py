@@ -7,11 +7,13 @@ from starlette.types import Receive
 
 from disagg_core.errors import Code, RequestError
 from disagg_router.api.parsing import MAX_BODY_BYTES
+from disagg_router.body_budget import Share
 
 CLIENT_SILENCE_SECONDS = 60
+BODY_SECONDS = 300  # or a trickle could hold its share of the budget for good
 
 
-async def read_body(request: Request) -> bytes:
+async def read_body(request: Request, share: Share) -> bytes:
     too_large = RequestError(
         Code.REQUEST_TOO_LARGE, f"The body is larger than {MAX_BODY_BYTES // 2**20} MiB."
     )
@@ -19,14 +21,15 @@ async def read_body(request: Request) -> bytes:
         raise too_large
     body = bytearray()
     try:
-        async with asyncio.timeout(CLIENT_SILENCE_SECONDS) as deadline:
+        async with asyncio.timeout(BODY_SECONDS), asyncio.timeout(CLIENT_SILENCE_SECONDS) as deadline:
             async for chunk in request.stream():
                 deadline.reschedule(asyncio.get_running_loop().time() + CLIENT_SILENCE_SECONDS)
-                body += chunk
-                if len(body) > MAX_BODY_BYTES:
+                if len(body) + len(chunk) > MAX_BODY_BYTES:
                     raise too_large
+                share.take(len(chunk))
+                body += chunk
     except TimeoutError:
-        problem = f"The client sent no more of the body for {CLIENT_SILENCE_SECONDS} s."
+        problem = f"The body paused for {CLIENT_SILENCE_SECONDS} s, or took over {BODY_SECONDS} s in all."
         raise RequestError(Code.CLIENT_TOO_SLOW, problem) from None
     return bytes(body)
 

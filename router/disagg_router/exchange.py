@@ -5,6 +5,7 @@ import contextlib
 import logging
 import time
 import uuid
+from collections.abc import Callable
 
 from pydantic_core import to_json
 from starlette.requests import ClientDisconnect, Request
@@ -13,10 +14,10 @@ from starlette.types import Receive, Scope, Send
 
 from disagg_core import logs
 from disagg_core.errors import Code, RequestError
-from disagg_core.record import Json
 from disagg_router.api.bodies import Body, ChatBody
-from disagg_router.api.job import Job, prepare
-from disagg_router.api.shapes import Shapes, error_body, error_headers
+from disagg_router.api.job import Job, check_logprobs, prepare
+from disagg_router.api.prompts import CHARACTERS_PER_TOKEN
+from disagg_router.api.shapes import Shapes, error_body, error_headers, event
 from disagg_router.choice import Delta
 from disagg_router.connection import CLIENT_SILENCE_SECONDS, raise_on_disconnect, read_body
 from disagg_router.generation import Generation
@@ -52,7 +53,7 @@ class Exchange(Response):
         self._send = send
         self._service.exchanges.add(self)
         try:
-            with contextlib.suppress(ClientDisconnect):
+            with self._service.bodies.share() as self._share, contextlib.suppress(ClientDisconnect):
                 if error := await self._serve(receive):
                     self._outcome = error.code
                     await self._send_error(error)
@@ -64,7 +65,7 @@ class Exchange(Response):
         error: Exception | None = None
         try:
             self._service.authorize(self._request)
-            raw = await read_body(self._request)
+            raw = await read_body(self._request, self._share)
             async with asyncio.TaskGroup() as tasks:
                 watching = tasks.create_task(raise_on_disconnect(receive))
                 while not await self._generate(raw, tasks):
@@ -99,6 +100,7 @@ class Exchange(Response):
         return True
 
     async def _prepare(self, raw: bytes) -> Job:
+        """After this the queue and the KV pools bound the prompts, and the budget the rest of the body."""
         service = self._service
         job, gate = await service.work_on(raw, self._kind, prepare), service.dispatcher.settings.fill_gate
         if job.body.scores_prompt and gate and gate.skip_context:
@@ -106,6 +108,7 @@ class Exchange(Response):
             raise RequestError(Code.INVALID_REQUEST, problem, "echo")
         if job.constraint:
             job.grammar = await service.compiler.compile(job.constraint, job.model.vocab_size)
+        self._share.give_back(CHARACTERS_PER_TOKEN * sum(map(len, job.prompts)))
         return job
 
     async def _answer(self, generation: Generation) -> None:
@@ -113,25 +116,30 @@ class Exchange(Response):
         shapes = Shapes(job, self.id, self._service.dispatcher.settings)
         if job.body.stream:
             while deltas := await generation.read():
-                await self._write(b"".join(_event(chunk) for chunk in map(shapes.chunk, deltas) if chunk))
+                await self._write(await self._shaped(shapes.events, deltas, job))
             counted = job.body.stream_options.include_usage
-            ending, headers = (_event(shapes.usage_chunk(generation.choices)) if counted else b"") + _DONE, {}
+            ending, headers = (event(shapes.usage_chunk(generation.choices)) if counted else b"") + _DONE, {}
         else:
             whole: list[Delta] = []
+            tokens = 0
             while deltas := await generation.read():
                 whole += deltas
-            entries = sum(1 + len(delta.scored) for delta in whole) * (1 + (job.body.alternatives or 0))
-            ending = await self._service.call(
-                entries > _INLINE_ENTRIES, shapes.response, whole, generation.choices
-            )
+                tokens += _tokens_in(deltas)
+                check_logprobs(job.body, tokens)
+            ending = await self._shaped(lambda each: shapes.response(each, generation.choices), whole, job)
             headers = _server_timing(generation)
         if all(choice.finish != "cancelled" for choice in generation.choices):
             self._outcome = "completed"
         await self._write(ending, last=True, headers=headers)
 
+    async def _shaped(self, shape: Callable[[list[Delta]], bytes], deltas: list[Delta], job: Job) -> bytes:
+        if _tokens_in(deltas) * (1 + (job.body.alternatives or 0)) <= _INLINE_ENTRIES:
+            return shape(deltas)
+        return await self._service.shape(shape, deltas)
+
     async def _send_error(self, error: RequestError) -> None:
         if self._status_sent:
-            await self._write(_event(error_body(error)) + _DONE, last=True)
+            await self._write(event(error_body(error)) + _DONE, last=True)
         else:
             self.status_code = error.code.http_status
             await self._write(to_json(error_body(error)), last=True, headers=error_headers(error))
@@ -168,8 +176,8 @@ class Exchange(Response):
         log.info("%s ended as %s after %.3f s", name, self._outcome, seconds, extra=about)
 
 
-def _event(data: Json) -> bytes:
-    return b"data: " + to_json(data) + b"\n\n"
+def _tokens_in(deltas: list[Delta]) -> int:
+    return sum(len(delta.scored) or 1 for delta in deltas)
 
 
 def _server_timing(generation: Generation) -> dict[str, str]:

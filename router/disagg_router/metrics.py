@@ -43,6 +43,11 @@ class Metrics:
         self._queued = Gauge(
             "disagg_choices_queued", "Choices that wait for a place on a GEN.", registry=registry
         )
+        self._preparing = Gauge(
+            "disagg_requests_preparing",
+            "Requests that wait for the tokenizer or the compiler.",
+            registry=registry,
+        )
         self._acceptance = Gauge(
             "disagg_speculation_acceptance_rate",
             "The share of drafts that the live GENs have accepted.",
@@ -52,9 +57,10 @@ class Metrics:
             "disagg_workers_serving", "Workers that take new work.", ["role"], registry=registry
         )
 
-    def exposition(self, in_flight: int, queued: int, workers: Sequence[Remote]) -> bytes:
+    def exposition(self, in_flight: int, queued: int, preparing: int, workers: Sequence[Remote]) -> bytes:
         self._in_flight.set(in_flight)
         self._queued.set(queued)
+        self._preparing.set(preparing)
         for role in ("ctx", "gen"):
             self._workers.labels(role).set(sum(w.serving and w.status.role == role for w in workers))
         drafted = sum(worker.status.draft_tokens for worker in workers)

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import signal
 import socket
+import sys
 import time
 from types import FrameType
 
@@ -14,18 +15,22 @@ from disagg_core import credentials
 from disagg_core.errors import Code, RequestError
 from disagg_core.settings import RouterSettings
 from disagg_router.app import create_app
+from disagg_router.protocol import BoundedProtocol
 from disagg_router.service import Service
 from disagg_router.workers.dispatcher import Dispatcher
 from disagg_router.workers.pool import Pool
 
 _KEEP_ALIVE_SECONDS = 620  # longer than clients and proxies keep an idle connection, so they close it first
 _QUIET_SECONDS = 0.5
+_SWITCH_SECONDS = 0.001  # beside a busy thread, the event loop waits this long after each system call
 
 
 class _Server(uvicorn.Server):
     def __init__(self, service: Service, settings: RouterSettings) -> None:
         config = uvicorn.Config(
             create_app(service),
+            http=BoundedProtocol,
+            ws="none",
             lifespan="off",
             log_config=None,
             access_log=False,
@@ -81,6 +86,7 @@ async def serve(settings: RouterSettings) -> None:
         pool = Pool(settings, session)
         server = _Server(Service(Dispatcher(settings, pool), keys), settings)
         gc.freeze()  # a full collection over transformers' objects would pause every stream
+        sys.setswitchinterval(_SWITCH_SECONDS)
         following = tasks.create_task(pool.run())
         await server.serve([listener])
         following.cancel()

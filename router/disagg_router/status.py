@@ -3,18 +3,20 @@
 from disagg_core.errors import Reason, RequestError
 from disagg_core.router_status import RouterStatus
 from disagg_core.worker_status import mismatches
-from disagg_router.workers.dispatcher import Dispatcher
+from disagg_router.service import Service
 
 
-def router_status(dispatcher: Dispatcher, in_flight: int) -> RouterStatus:
+def router_status(service: Service) -> RouterStatus:
+    dispatcher = service.dispatcher
     pool, gate = dispatcher.pool, dispatcher.settings.fill_gate
     workers = sorted((worker.status for worker in pool.workers), key=lambda status: status.name)
     status = RouterStatus(
         ready=True,
         once=bool(gate and gate.once),
         gate_result=pool.gates.result,
-        in_flight=in_flight,
-        queued=dispatcher.queued,
+        in_flight=len(service.exchanges),
+        queued=dispatcher.queued + service.preparing,
+        preparing=service.preparing,
         workers=workers,
         mismatches=mismatches(workers),
     )

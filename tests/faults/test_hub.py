@@ -7,7 +7,7 @@ import pytest
 from tests.support.client import greedy
 from tests.support.hub import Hub
 from tests.support.manifests import AGGREGATED, manifest
-from tests.support.models import prompt_of
+from tests.support.models import Reference, prompt_of, write_shards, write_tiny_model
 from tests.support.up import Up
 
 NAME = "team/tiny"
@@ -69,6 +69,28 @@ def test_a_refused_token_is_named_and_never_shown_and_then_the_cache_outlasts_th
     hub.silent = True
     with start(token=TOKEN) as up:
         assert_serves(up, reference)
+
+
+def test_a_cache_that_cannot_be_written_is_named_until_it_can(start, reference, tmp_path):
+    (tmp_path / "hub").write_text("a file is in the folder's way")
+    with start() as up:
+        up.wait_for(f"The hub cache {tmp_path}/hub cannot be written: Not a directory")
+        assert "HubUnreachable" not in up.log
+        (tmp_path / "hub").unlink()
+        assert_serves(up, reference)
+
+
+def test_shards_are_served_unless_the_hub_has_a_single_file_too(hub, start, reference, tmp_path):
+    hub.folder = shutil.copytree(hub.folder, tmp_path / "sharded")
+    write_shards(hub.folder)
+    for hub.outage in (False, True):
+        with start() as up:
+            assert_serves(up, reference)
+    hub.outage = False
+    shutil.rmtree(tmp_path / "hub")
+    shutil.copy(write_tiny_model(tmp_path / "new", seed=1) / "model.safetensors", hub.folder)
+    with start() as up:
+        assert_serves(up, Reference(hub.folder))
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,12 @@
 """Workers die, freeze and drain, and answers go on."""
 
+import shutil
 import signal
 
 import openai
 import psutil
 import pytest
+from safetensors.torch import load_file, save_file
 
 from tests.support.client import Call, at_once, greedy
 from tests.support.manifests import manifest
@@ -169,3 +171,15 @@ def test_a_request_that_waits_while_a_rollout_changes_the_tokenizer_starts_again
             old.process.terminate()
             Reference(other).assert_exact(prompt_of(30), waiting.finish().tokens, 12)
         Reference(tiny).assert_exact(prompt_of(20), running.finish().tokens, 12)
+
+
+def test_logits_that_are_not_finite_fail_their_request_with_no_retry(tiny, tmp_path):
+    path = shutil.copytree(tiny, tmp_path / "model") / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    tensors["model.embed_tokens.weight"][5] = float("nan")
+    save_file(tensors, path)
+    with Rig(path.parent, ("gen",), ctx={"replicas": 0}) as rig:
+        answer = rig.ask(greedy([5]))
+        assert (answer.code, answer.headers["x-should-retry"]) == ("gen_failed", "false")
+        assert rig.metric("disagg_retries_total") == 0
+        assert rig.ask(greedy([6], 1)).status == 200

@@ -86,6 +86,7 @@ class SlowMatcher:
     """It allows every token. Its masks after the first `prompt` ones are done only when the test says."""
 
     error = None
+    is_slow = False
 
     def __init__(self, prompt):
         self.prompt, self.unfinished = prompt, []

@@ -1,4 +1,3 @@
-import json
 import shutil
 
 import pytest
@@ -10,6 +9,7 @@ from disagg_core.spec import Model
 from disagg_worker.model import files
 from disagg_worker.model.config import read_config
 from tests.support.engine import load
+from tests.support.models import change_json
 
 
 @pytest.fixture
@@ -18,8 +18,7 @@ def folder(tiny, tmp_path):
 
 
 def change_config(folder, changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    change_json(folder / "config.json", **changes)
 
 
 def assert_refused(action, name):
@@ -46,6 +45,7 @@ QWEN2 = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
         ({"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}}, "yarn"),
         ({"rope_parameters": None, "rope_scaling": {"type": "linear", "factor": 2.0}}, "linear"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"is_causal": False}, "is_causal"),
         ({"hidden_act": "gelu"}, "hidden_act gelu"),
         ({"hidden_size": "wide"}, "hidden_size"),
     ],

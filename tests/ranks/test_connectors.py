@@ -18,7 +18,7 @@ from disagg_worker.connectors.memory import Memory
 from disagg_worker.engine.plugins import make_connector
 from disagg_worker.scheduling.sequence import Sequence
 from tests.support.client import Client, greedy
-from tests.support.manifests import manifest
+from tests.support.manifests import AGGREGATED, manifest
 from tests.support.models import prompt_of
 from tests.support.processes import ROOT
 from tests.support.up import Up
@@ -98,6 +98,32 @@ def test_a_bad_connector_is_an_invalid_spec_that_names_the_field(wanted, words):
     with pytest.raises(WorkerError, match=words) as raised:
         make_connector(spec.Connector.model_validate(wanted), "ctx")
     assert raised.value.reason == "InvalidSpec"
+
+
+def test_a_corrupt_cache_heals_in_one_request_and_one_that_takes_no_saves_says_so(tiny, reference, tmp_path):
+    """Root may write to any folder, so the cache is made unwritable by a file that is in its way."""
+    cache, prompt = tmp_path / "volume/kv", prompt_of(161)
+    own = {"prefixCaching": False, "connector": {"name": "disk", "options": {"path": str(cache)}}}
+    document = manifest(tiny, gen={"kvCache": own}, recovery={"maxRestarts": 0}, **AGGREGATED)
+
+    def cached_tokens(up, prompt):
+        answer = up.ask(greedy(prompt))
+        reference.assert_exact(prompt, answer.tokens, 12)
+        up.wait_idle()
+        return answer.cached_tokens
+
+    with Up(document) as up:
+        cached_tokens(up, prompt)
+        for entry in cache.iterdir():
+            entry.write_bytes(b"corrupt")
+        assert [cached_tokens(up, prompt) for _ in range(2)] == [0, 160]
+        cache.parent.rename(tmp_path / "moved")
+        cache.parent.touch()
+        cached_tokens(up, prompt)
+        up.wait_for(f"ConnectorImpaired: .*cannot save to {cache}")
+    with Up(document) as up:
+        up.wait_for(f"ConnectorImpaired: .*cannot save to {cache}")
+        assert cached_tokens(up, prompt) == 0
 
 
 def test_the_docs_connector_conforms_and_its_blocks_outlive_the_workers(tiny, reference, tmp_path):

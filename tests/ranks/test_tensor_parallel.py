@@ -1,5 +1,6 @@
 """A model over several ranks, with CTX and GEN of different sizes."""
 
+import itertools
 import signal
 
 import pytest
@@ -12,6 +13,7 @@ from disagg_worker.model.shard import Shard
 from disagg_worker.model.transformer import Transformer
 from disagg_worker.model.weights import StoredWeights
 from tests.support.client import at_once, greedy
+from tests.support.hub import Hub
 from tests.support.manifests import manifest
 from tests.support.models import SMOL, Reference, prompt_of, smol_folder, write_tiny_model
 from tests.support.processes import is_gone, send, wait_until
@@ -119,3 +121,12 @@ def test_a_gate_over_two_ranks_is_clamped_once_and_names_the_rank_that_is_behind
         prompts = [prompt_of(40, seed) for seed in range(2)]
         for prompt, answer in zip(prompts, at_once(rig.ask, map(greedy, prompts)), strict=True):
             reference.assert_exact(prompt, answer.tokens, 12)
+
+
+def test_ranks_that_find_different_files_do_not_serve(tiny, tmp_path):
+    """The hub moves `main` between the two ranks' questions."""
+    with Hub("team/tiny", tiny) as hub:
+        hub.commits = itertools.chain(["a" * 40], itertools.repeat("b" * 40))
+        document = manifest("team/tiny", gen={"tensorParallel": 2}, ctx={"replicas": 0})
+        with Up(document, ready=False, HF_ENDPOINT=hub.url, HF_HUB_CACHE=str(tmp_path)) as up:
+            up.wait_for("(?s)Crashed: .*The ranks loaded different files.*Ready: ")

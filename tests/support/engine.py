@@ -4,12 +4,14 @@ import functools
 
 import torch
 
+from disagg_core.spec import Model
 from disagg_core.wire import Sampling, Token
 from disagg_worker.engine.pipeline import Pipeline
 from disagg_worker.kernels.native.backend import NativeBackend
 from disagg_worker.kernels.native.build import instruction_sets
 from disagg_worker.model.config import read_config
 from disagg_worker.model.executor import Executor
+from disagg_worker.model.files import weight_files
 from disagg_worker.model.runner import Runner
 from disagg_worker.model.transformer import Transformer
 from disagg_worker.model.weights import StoredWeights
@@ -25,7 +27,7 @@ def native(threads=1):
 
 
 def load(folder, backend=None, dtype=torch.float32, device="cpu", max_length=512):
-    weights = StoredWeights(sorted(folder.glob("*.safetensors")), dtype, torch.device(device))
+    weights = StoredWeights(weight_files(Model(name=str(folder)), folder, print), dtype, torch.device(device))
     return Transformer(read_config(folder, max_length).architecture, weights, backend or native(), max_length)
 
 

@@ -1,6 +1,7 @@
 """The routes of the Hugging Face hub that a download uses, for one model. It also runs alone, in a pod."""
 
 import hashlib
+import itertools
 import json
 import sys
 import threading
@@ -9,7 +10,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import urlsplit
 
-COMMIT = "c" * 40
 POD_PORT = 8000
 _PIECES = 100
 
@@ -24,6 +24,8 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, name, folder, download_seconds=0, address=("127.0.0.1", 0)):
         super().__init__(address, _Routes)
         self.name, self.folder, self.download_seconds = name, Path(folder), download_seconds
+        self.commits = itertools.repeat("c" * 40)
+        """What `main` is each time that it is asked for. All have the same files, under other tags."""
         self.url = f"http://127.0.0.1:{self.server_port}"
 
     def __enter__(self):
@@ -38,30 +40,35 @@ class Hub(ThreadingHTTPServer):
 class _Routes(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urlsplit(self.path).path
-        api, files = f"/api/models/{hub.name}", f"/{hub.name}/resolve/{COMMIT}/"
+        api, files = f"/api/models/{hub.name}", f"/{hub.name}/resolve/"
         if hub.silent:
             self.rfile.read()  # until the client gives up
         elif hub.outage:
             self._answer(503)
         elif path in (api, f"{api}/revision/main"):
-            self._answer(200, json.dumps({"id": hub.name, "sha": COMMIT}).encode())
+            self._answer(200, json.dumps({"id": hub.name, "sha": next(hub.commits)}).encode())
         elif path.startswith(f"{api}/revision/"):
             self._answer(404, X_Error_Code="RevisionNotFound")
-        elif path == f"{api}/tree/{COMMIT}":
+        elif path.startswith(f"{api}/tree/"):
             entries = [
-                {"type": "file", "path": file.name, "size": file.stat().st_size, "oid": _tag(file)}
+                {
+                    "type": "file",
+                    "path": file.name,
+                    "size": file.stat().st_size,
+                    "oid": _tag(file, Path(path).name),
+                }
                 for file in hub.folder.iterdir()
             ]
             self._answer(200, json.dumps(entries).encode())
         elif path.startswith(files):
-            self._send_file(hub.folder / Path(path).name)
+            self._send_file(hub.folder / Path(path).name, Path(path).parent.name)
         else:  # the hub does not tell a stranger whether a private model exists
             self._answer(404 if "Authorization" in self.headers else 401, X_Error_Code="RepoNotFound")
 
     def do_HEAD(self):
         self.do_GET()
 
-    def _send_file(self, file):
+    def _send_file(self, file, commit):
         hub = self.server
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             self._answer(403 if "Authorization" in self.headers else 401, X_Error_Code="GatedRepo")
@@ -69,7 +76,7 @@ class _Routes(BaseHTTPRequestHandler):
             self._answer(404, X_Error_Code="EntryNotFound")
         else:
             seconds = hub.download_seconds if file.suffix == ".safetensors" else 0
-            self._answer(200, file.read_bytes(), seconds, ETag=_tag(file), X_Repo_Commit=COMMIT)
+            self._answer(200, file.read_bytes(), seconds, ETag=_tag(file, commit), X_Repo_Commit=commit)
 
     def _answer(self, status, body=b"", seconds=0, **headers):
         self.send_response(status)
@@ -86,8 +93,8 @@ class _Routes(BaseHTTPRequestHandler):
         pass
 
 
-def _tag(file):
-    return hashlib.sha1(file.name.encode()).hexdigest()
+def _tag(file, commit):
+    return hashlib.sha1(f"{commit}/{file.name}".encode()).hexdigest()
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Models to test with, and transformers as the judge of their answers."""
 
+import json
 import random
 from pathlib import Path
 
@@ -83,6 +84,17 @@ def write_tiny_model(folder, family="llama", seed=0, **changes):
     model.save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return folder
+
+
+def change_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def write_shards(folder):
+    """Replaces a model's single file of weights with shards and their index."""
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    model.save_pretrained(folder, max_shard_size="200KB")
+    (folder / "model.safetensors").unlink(missing_ok=True)
 
 
 class Reference:

@@ -42,6 +42,7 @@ class LateMatcher:
     """Its masks are done only when the machine says."""
 
     error = None
+    is_slow = False
 
     def __init__(self, unfinished):
         self._unfinished = unfinished

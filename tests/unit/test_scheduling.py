@@ -230,3 +230,13 @@ def test_a_long_prompt_takes_only_the_tokens_that_the_decodes_leave():
     arrive(worker, "long", 500, 1)
     transfer(worker, arrive(worker, "stream", 20, 9, source=CTX))
     assert worker.step().counts.tolist() == [1, 31]
+
+
+def test_the_decode_load_is_full_when_the_places_are_and_leaves_out_those_who_wait_for_ctx():
+    decoding, receiving = gen(max_batch_size=4, blocks=1000), gen(blocks=64)
+    for name in "abcd":
+        arrive(decoding, name, 10, 100)
+        arrive(receiving, name, 200, 100, source=CTX)
+    assert decoding.scheduler.decode_load() == 1
+    assert receiving.scheduler.pool.counts().held > 50
+    assert receiving.scheduler.decode_load() == 0

@@ -19,6 +19,16 @@ def advisories(workers: Sequence[WorkerStatus]) -> Iterator[Advisory]:
         if (connector := worker.connector) and connector.state == "Off":
             problem = f"{worker.name} serves without its connector {connector.name}. {connector.problem}"
             yield Advisory(reason="ConnectorOff", message=f"{problem} Raise spec.retry to try it again.")
+        elif connector and connector.problem:
+            problem = f"{worker.name}'s connector {connector.name} is impaired. {connector.problem}"
+            yield Advisory(reason="ConnectorImpaired", message=problem)
+        if worker.model and (ignored := worker.model.ignored_settings):
+            problem = (
+                f"The model's generation settings have {', '.join(ignored)}, which disagg does not apply"
+            )
+            yield Advisory(
+                reason="IgnoredSettings", message=f"{problem}, so transformers may answer otherwise."
+            )
         if worker.backend == "torch" and worker.backend_note:
             problem = f"{worker.name} serves on the slower torch back end, because {worker.backend_note}"
             yield Advisory(reason="SlowBackend", message=problem)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import FailFast, Field, field_validator, model_validator
 
 from disagg_core import wire
 from disagg_core.record import Json
@@ -15,6 +15,7 @@ from disagg_router.api.parts import (
     StreamOptions,
     StructuredOutputs,
     Tool,
+    at_most,
 )
 
 MAX_CHOICES = 128
@@ -25,6 +26,7 @@ MAX_STOP_LENGTH = 256
 MAX_BIASES = 1024
 
 TokenCount = Annotated[int, Field(ge=0, lt=2**31)]
+Messages = Annotated[list[Message], Field(max_length=MAX_MESSAGES), FailFast()]
 StopStrings = Annotated[
     list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], Field(max_length=MAX_STOP_STRINGS)
 ]
@@ -73,7 +75,9 @@ class Body(Parsed):
     presence_penalty: wire.Penalty = 0.0
     frequency_penalty: wire.Penalty = 0.0
     seed: wire.Seed | None = None
-    logit_bias: Annotated[dict[wire.TokenId, wire.Bias], Field(max_length=MAX_BIASES)] = {}
+    logit_bias: Annotated[
+        dict[wire.TokenId, wire.Bias], Field(max_length=MAX_BIASES), at_most(MAX_BIASES)
+    ] = {}
     stop: StopStrings = []
     stop_token_ids: Annotated[list[wire.TokenId], Field(max_length=MAX_BIASES)] = []
     ignore_eos: bool = False
@@ -95,6 +99,24 @@ class Body(Parsed):
         if self.structured_outputs and self.response_format.type != "text":
             raise ValueError("Give response_format or structured_outputs, and not both.")
         return self
+
+    def settings(self) -> Self:
+        """Returns a copy without the parts of free form, which parsed can take twenty times their bytes."""
+        emptied = {
+            "prompt": [],
+            "messages": [],
+            "tools": [],
+            "tool_choice": "auto",
+            "chat_template_kwargs": {},
+        }
+        plain = {
+            "response_format": ResponseFormat(),
+            "structured_outputs": None,
+            "stream_options": StreamOptions(include_usage=self.stream_options.include_usage),
+        }
+        return self.model_copy(
+            update={name: empty for name, empty in emptied.items() if hasattr(self, name)} | plain
+        )
 
     @property
     def token_limit(self) -> int | None:
@@ -131,6 +153,8 @@ class CompletionBody(Body):
 
         if is_prompt(prompt):
             return [prompt]
+        if isinstance(prompt, list) and len(prompt) > MAX_CHOICES and is_prompt(prompt[0]):
+            raise ValueError(f"there are {len(prompt)} prompts, and the limit is {MAX_CHOICES}")
         if isinstance(prompt, list) and all(map(is_prompt, prompt)):
             return prompt
         raise ValueError("expected text, a list of token ids, or a list of either")
@@ -153,8 +177,8 @@ class CompletionBody(Body):
 class Conversation(Parsed):
     """What goes into the chat template."""
 
-    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
-    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] = []
+    messages: Annotated[Messages, Field(min_length=1)]
+    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS), FailFast()] = []
     chat_template_kwargs: Json = {}
     add_generation_prompt: bool | None = None
     """By default, unless the last message is to be continued."""
@@ -196,7 +220,7 @@ class ChatBody(Body, Conversation):
 class TokenizeBody(Conversation):
     """With either a prompt or messages."""
 
-    messages: Annotated[list[Message], Field(max_length=MAX_MESSAGES)] = []
+    messages: Messages = []
     prompt: str | None = None
     add_special_tokens: bool | None = None  # type: ignore[assignment]
     """By default, for a prompt and not for messages."""
@@ -210,4 +234,4 @@ class TokenizeBody(Conversation):
 
 
 class DetokenizeBody(Parsed):
-    tokens: list[wire.TokenId]
+    tokens: Annotated[list[wire.TokenId], FailFast()]

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from disagg_core.errors import Code, RequestError
 from disagg_core.record import Json
+from disagg_router.api import json_text
 from disagg_router.api.bodies import ChatBody, Conversation
 from disagg_router.api.parts import NamedTool, Tool
 from disagg_router.grammar.constraint import Constraint, call_constraint
@@ -19,6 +20,12 @@ class Chat(NamedTuple):
 
 def render(body: Conversation, vocabulary: Vocabulary, tools: list[Tool], defaults: Json) -> str:
     continues, prompts = body.continue_final_message, body.add_generation_prompt
+    arguments = [call.function.arguments for message in body.messages for call in message.tool_calls]
+    try:
+        json_text.check_items(*(text.encode() for text in arguments if isinstance(text, str)))
+    except json_text.TooManyItems as error:
+        problem = f"The JSON in the arguments of the tool calls is too large: {error}."
+        raise RequestError(Code.INVALID_REQUEST, problem, "messages") from None
     return vocabulary.template.render(
         [message.for_template() for message in body.messages],
         [tool.for_template() for tool in tools],

@@ -34,7 +34,7 @@ def errors(*statuses: int) -> dict[int | str, Json]:
 def posted(body: type[BaseModel], answer: type[BaseModel], *, generates: bool = False) -> dict[str, Any]:
     """The options of a route that reads its own body, within our limits and with our errors."""
     schema = {"$ref": _REFERENCE.format(model=body.__name__)}
-    responses = errors(400, 401, 404, 408, 413, 503, *((422, 429, 502) if generates else ()))
+    responses = errors(400, 401, 404, 408, 413, 429, 503, *((422, 502) if generates else ()))
     responses[200] = {"model": answer}
     if generates:
         responses[200]["content"] = {"text/event-stream": {"schema": {"description": _STREAM}}}

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from disagg_core.errors import Code, RequestError
 from disagg_core.record import Json
+from disagg_router.api import json_text
 from disagg_router.api.parts import allow_nulls
 
 MAX_BODY_BYTES = 8 * 2**20
@@ -88,8 +89,16 @@ class Parsed(BaseModel):
 
 def _json_object(raw: bytes) -> Json:
     try:
-        given = pydantic_core.from_json(raw.decode("utf-8-sig"), allow_inf_nan=False)
+        given = json_text.parse(raw)
+    except json_text.TooManyItems as error:
+        raise RequestError(Code.REQUEST_TOO_LARGE, f"The body is too large: {error}.") from None
     except ValueError as error:
+        if half := json_text.lone_surrogate(raw):
+            problem = (
+                f"The body's JSON has the lone surrogate {half}, which is half of a character. "
+                "Cut a text between characters, and not between the two halves of one."
+            )
+            raise RequestError(Code.INVALID_REQUEST, problem) from None
         if "recursion limit" not in str(error):
             problem = f"The body is not JSON in UTF-8: {error}. {_json_remedy(raw)}"
             raise RequestError(Code.INVALID_REQUEST, problem) from None

@@ -1,11 +1,24 @@
 """The parts of request bodies: messages, tools and formats."""
 
+import itertools
 from typing import Annotated, Any, Literal, Self
 
 import pydantic_core
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, field_validator, model_validator
 
 from disagg_core.record import Json
+from disagg_router.api import json_text
+
+
+def at_most(count: int) -> BeforeValidator:
+    """Checks the length of a list or a map before its items, which pydantic's own limit does not."""
+
+    def check(items: Any) -> Any:
+        if isinstance(items, list | dict) and len(items) > count:
+            raise ValueError(f"it has {len(items)} items, and the limit is {count}")
+        return items
+
+    return BeforeValidator(check)
 
 
 def allow_nulls(schema: Json) -> None:
@@ -23,11 +36,13 @@ class Part(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_means_unset(cls, data: Any) -> Any:
-        return (
-            {key: value for key, value in data.items() if value is not None}
-            if isinstance(data, dict)
-            else data
-        )
+        if not isinstance(data, dict):
+            return data
+        given = ((key, value) for key, value in data.items() if value is not None)
+        if cls.model_config["extra"] == "forbid":
+            # One more than it has fields is sure to be refused, and each of the rest would be an error too.
+            return dict(itertools.islice(given, len(cls.model_fields) + 1))
+        return dict(given)
 
 
 class OpenPart(Part):
@@ -66,14 +81,14 @@ class StructuredOutputs(Part):
     """A schema, or its text."""
     json_object: Literal[True] | None = None
     regex: str | None = None
-    choice: Annotated[list[str], Field(min_length=1)] | None = None
+    choice: Annotated[list[str], Field(min_length=1, fail_fast=True)] | None = None
     grammar: str | None = None
     """In GBNF."""
 
     @field_validator("json_", mode="before", json_schema_input_type=Json | bool | str)
     @classmethod
     def _from_text(cls, schema: Any) -> Any:
-        return pydantic_core.from_json(schema, allow_inf_nan=False) if isinstance(schema, str) else schema
+        return json_text.parse(schema.encode()) if isinstance(schema, str) else schema
 
     @model_validator(mode="after")
     def _exactly_one(self) -> Self:
@@ -132,7 +147,7 @@ class Message(OpenPart):
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str = ""
-    tool_calls: list[ToolCall] = []
+    tool_calls: Annotated[list[ToolCall], FailFast()] = []
 
     @model_validator(mode="before")
     @classmethod

@@ -94,6 +94,7 @@ class Call(Shape):
 class AssistantMessage(Shape):
     role: Literal["assistant"]
     content: str | None
+    refusal: None
     reasoning: str = ""
     reasoning_content: str = ""
     tool_calls: list[Call] = []

@@ -1,5 +1,6 @@
 """Responses, chunks and errors in OpenAI's shapes."""
 
+import functools
 import secrets
 import time
 from collections.abc import Sequence
@@ -28,6 +29,10 @@ def error_headers(error: RequestError) -> dict[str, str]:
     if error.code is Code.INVALID_API_KEY:
         return {"www-authenticate": "Bearer"}
     return {"retry-after": "1"} if error.code is Code.OVERLOADED else {}
+
+
+def event(data: Json) -> bytes:
+    return b"data: " + to_json(data) + b"\n\n"
 
 
 def usage(job: Job, choices: Sequence[Choice]) -> Json:
@@ -65,7 +70,10 @@ class Shapes:
         shaped = b",".join(to_json(self._choice(own, streamed=False)) for own in by_choice)
         return b'%b,"choices":[%b]}' % (rest[:-1], shaped)
 
-    def chunk(self, delta: Delta) -> Json | None:
+    def events(self, deltas: list[Delta]) -> bytes:
+        return b"".join(event(chunk) for chunk in map(self._delta_chunk, deltas) if chunk)
+
+    def _delta_chunk(self, delta: Delta) -> Json | None:
         """None if the token has nothing to show yet."""
         body, said = self._job.body, delta.said
         text = said.content or said.reasoning or said.calls if said else delta.text
@@ -89,7 +97,8 @@ class Shapes:
         shaped: Json = {"index": index, "logprobs": None, "finish_reason": deltas[-1].finish}
         if job.chat:
             role = {} if index in self._begun else {"role": "assistant"}
-            shaped["delta" if streamed else "message"] = role | _message(deltas, streamed)
+            message = role | _message(deltas, streamed)
+            shaped |= {"delta": message} if streamed else {"message": message | {"refusal": None}}
         else:
             shaped["text"] = "".join([delta.text for delta in deltas])
         self._begun.add(index)
@@ -102,9 +111,14 @@ class Shapes:
         return shaped
 
     def _chat_logprobs(self, deltas: list[Delta]) -> Json:
-        def entry(token: int, logprob: float | None) -> Json:
+        @functools.cache
+        def spelled(token: int) -> tuple[str, list[int]]:
             spelling = self._job.vocabulary.spelling(token)
-            return {"token": spelling.decode(errors="replace"), "logprob": logprob, "bytes": list(spelling)}
+            return spelling.decode(errors="replace"), list(spelling)
+
+        def entry(token: int, logprob: float | None) -> Json:
+            text, numbers = spelled(token)
+            return {"token": text, "logprob": logprob, "bytes": numbers}
 
         tokens = [delta.token for delta in deltas if delta.token]
         content = [

@@ -2,22 +2,28 @@
 
 import json
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from disagg_core.errors import Code, RequestError
 from disagg_router.api.parts import Function, ResponseFormat, StructuredOutputs
-from disagg_router.grammar.schema import SchemaError, enforceable
+from disagg_router.grammar.references import SchemaError
+from disagg_router.grammar.schema import MAX_GRAMMAR_LENGTH, enforceable
 from disagg_router.text.reply import CLOSE_CALL, CLOSE_THOUGHT, OPEN_CALL, OPEN_THOUGHT, CallFormat
 
 _ANY_OBJECT: dict[str, Any] = {"type": "object"}
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
 
-class Constraint(NamedTuple):
+@dataclass(frozen=True)
+class Constraint:
     param: str
     """The field of the request that it comes from."""
     syntax: str
     text: str
+
+    def __post_init__(self) -> None:
+        _check_length(len(self.text), self.param)
 
 
 def answer_constraint(shape: ResponseFormat, outputs: StructuredOutputs | None) -> Constraint | None:
@@ -30,7 +36,10 @@ def answer_constraint(shape: ResponseFormat, outputs: StructuredOutputs | None) 
     if outputs.regex is not None:
         return Constraint(param, "regex", outputs.regex)
     if outputs.choice is not None:
-        return Constraint(param, "choice", json.dumps(outputs.choice))
+        # As one terminal. A rule would be an item for each option, and the parser takes only 2,000.
+        _check_length(len(outputs.choice), param)
+        options = "|".join(json.dumps(option, ensure_ascii=False) for option in outputs.choice)
+        return Constraint(param, "lark", f"start: CHOICE\nCHOICE: {options}")
     if outputs.grammar is not None:
         return Constraint(param, "gbnf", outputs.grammar)
     return Constraint(param, "json", _schema(_ANY_OBJECT if outputs.json_object else outputs.json_, param))
@@ -59,6 +68,7 @@ def call_constraint(
             schema = (function.parameters or _NO_ARGUMENTS) | _ANY_OBJECT
         rules += [f'call_{index}: {head} arguments_{index} "}}"']
         rules += [f"arguments_{index}: %json {_schema(schema, 'tools', function.name)}"]
+        _check_length(sum(map(len, rules)), "tools")
     rules.append("call: " + " | ".join(f"call_{index}" for index in range(len(functions))))
     if form == "tagged":
         more = f'("\\n" {marker(OPEN_CALL)} rest)*' if several else ""
@@ -79,6 +89,12 @@ def call_constraint(
     else:
         start = f"calls | {free}"
     return Constraint("tools", "lark", "\n".join([f"start: {start}", *rules]))
+
+
+def _check_length(length: int, param: str) -> None:
+    if length > MAX_GRAMMAR_LENGTH:
+        problem = f"{param}: it has {length} characters or more, and the limit is {MAX_GRAMMAR_LENGTH}."
+        raise RequestError(Code.INVALID_GRAMMAR, problem, param)
 
 
 def _schema(schema: Any, param: str, function: str | None = None) -> str:

@@ -1,76 +1,246 @@
-"""Which JSON schemas are taken. llguidance skips a keyword that it does not know, and this refuses it."""
+"""From a client's JSON Schema to one that llguidance enforces whole.
 
-import difflib
-from collections.abc import Iterator
-from typing import Any
-from urllib.parse import unquote
+llguidance skips some keywords and refuses others that constrain nothing. So it gets a translation, which has
+only keywords that it enforces, and every `$ref`'s target under `$defs`. The translation may allow a little
+less than the schema does, and never more. A constraint that it cannot express is refused by name.
+"""
+
+import json
+from collections import deque
+from typing import Any, NamedTuple
+
+from disagg_core.record import Json
+from disagg_router.grammar import keywords, references
+from disagg_router.grammar.formats import FORMATS, NAME_FORMATS
+from disagg_router.grammar.references import SchemaError
 
 MAX_DEPTH = 64
+MAX_GRAMMAR_LENGTH = 256 * 1024
 # Unbounded, a model can go on with whitespace until its tokens run out.
 _STYLE = {"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,24}"}
-
-_ONE = {"items", "additionalItems", "additionalProperties"}
-_LISTED = {"anyOf", "oneOf", "allOf", "prefixItems"}
-_NAMED = {"properties", "patternProperties", "$defs", "definitions"}
-_ENFORCED = {
-    *_ONE, *_LISTED, *_NAMED, "$ref", "type", "const", "enum", "required", "minProperties", "maxProperties",
-    "minItems", "maxItems", "minLength", "maxLength", "pattern", "format",
-    "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf",
-}  # fmt: skip
-_ANNOTATIONS = {
-    "$schema", "$id", "$comment", "title", "description", "default", "example", "examples",
-    "deprecated", "readOnly", "writeOnly", "discriminator",
-}  # fmt: skip
+_SHOWN_STEP = 80
 
 
-class SchemaError(Exception):
-    pass
+class _Place(NamedTuple):
+    """Where a subschema is. Its path is spelled out only for an error, as paths repeat their long starts."""
+
+    parent: "_Place | None"
+    steps: tuple[str | int, ...]
+    depth: int
+    resolver: Any
+
+    def below(self, *steps: str | int) -> "_Place":
+        return _Place(self, steps, self.depth + 1, self.resolver)
+
+    def __str__(self) -> str:
+        own = "/".join(str(step)[:_SHOWN_STEP] for step in self.steps)
+        return f"{self.parent}/{own}" if self.parent else own
 
 
-def enforceable(schema: Any) -> dict[str, Any]:
-    """The schema as llguidance is to have it."""
-    nodes = dict(_walk(schema, "#", 0))
-    for path, node in nodes.items():
-        if isinstance(node, dict):
-            _check(node, path, nodes)
-    if schema is False:
-        raise SchemaError("the schema is false, which nothing satisfies.")
-    return ({} if schema is True else schema) | {"x-guidance": _STYLE}
+def enforceable(schema: Any) -> Json:
+    """Raises SchemaError if there is no translation."""
+    return _Translator(schema).translate()
 
 
-def _walk(node: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
-    if depth > MAX_DEPTH:
-        raise SchemaError(f"the schema is more than {MAX_DEPTH} levels deep.")
-    if not isinstance(node, dict | bool):
-        raise SchemaError(f"{path} must be a schema: an object, true or false.")
-    yield path, node
-    for keyword, value in node.items() if isinstance(node, dict) else ():
-        if keyword in _NAMED and isinstance(value, dict):
-            for name, child in value.items():
-                yield from _walk(
-                    child, f"{path}/{keyword}/{name.replace('~', '~0').replace('/', '~1')}", depth + 1
-                )
-        elif keyword in (*_LISTED, "items") and isinstance(value, list):
-            for index, child in enumerate(value):
-                yield from _walk(child, f"{path}/{keyword}/{index}", depth + 1)
-        elif keyword in _ONE:
-            yield from _walk(value, f"{path}/{keyword}", depth + 1)
+class _Translator:
+    def __init__(self, root: Any) -> None:
+        self._root = root
+        self._draft_3 = isinstance(root, dict) and "draft-03" in str(root.get("$schema"))
+        self._dialect = references.dialect_of(root)
+        self._references = {id(root): "#"}
+        self._untranslated: deque[tuple[Any, _Place]] = deque()
+        self._tags: dict[int, dict[str, set[str]]] = {}
+        self._subschemas = 0
+        self._length = 0
+
+    def translate(self) -> Json:
+        resolver = references.resolver_for(self._dialect.create_resource(self._root))
+        result = self._schema(self._root, _Place(None, ("#",), 0, resolver))
+        if result is False:
+            raise SchemaError("the schema is false, which nothing satisfies.")
+        definitions: Json = {}
+        while self._untranslated:
+            target, place = self._untranslated.popleft()
+            definitions[str(len(definitions))] = self._schema(target, place, entered=True)
+        return (result or {}) | ({"$defs": definitions} if definitions else {}) | {"x-guidance": _STYLE}
+
+    def _schema(self, given: Any, place: _Place, *, entered: bool = False) -> Any:
+        """Returns an object, or False. A `$ref`'s target comes `entered`, with its own base already set."""
+        self._check_size(place)
+        if isinstance(given, bool):
+            return {} if given else False
+        if not isinstance(given, dict):
+            raise SchemaError(f"{place} must be a schema: an object, true or false.")
+        if "not" in given and keywords.is_anything(given["not"]):
+            return False
+        self._check_keywords(given, place)
+        place = place if entered else self._entering(given, place)
+        result: Json = {}
+        further: list[Json] = []
+        # The keywords keep their order, which decides the order of an object's properties.
+        for keyword, value in keywords.modernised(given).items():
+            if keyword == "propertyNames" and keywords.allows(given, "object"):
+                further.append(self._names(value, place.below(keyword)))
+            elif keyword in ("format", "contentEncoding"):
+                wanted = _format(keyword, str(value), has_pattern="pattern" in given)
+                further.append({"$ref": self._define(wanted, place)} if "pattern" in wanted else wanted)
+            elif keyword == "oneOf" and "anyOf" not in given and (tag := self._tag(value, place)):
+                result |= self._keyword("anyOf", value, place)
+                further.append({"required": [tag]})
+            else:
+                result |= self._keyword(keyword, value, place)
+        for constraint in further:
+            if constraint.keys().isdisjoint(result) and "additionalProperties" not in constraint:
+                result |= constraint
+            else:
+                result["allOf"] = [*result.get("allOf", ()), constraint]
+        return result
+
+    def _keyword(self, keyword: str, value: Any, place: _Place) -> Json:
+        if keyword == "$ref":
+            return {keyword: self._reference(value, place)}
+        if keyword in keywords.OF_ONE_SCHEMA:
+            return {keyword: self._schema(value, place.below(keyword))}
+        if keyword in keywords.OF_LISTED_SCHEMAS:
+            if not isinstance(value, list):
+                raise SchemaError(f"{keyword}, at {place}, must be a list of schemas.")
+            return {keyword: [self._schema(each, place.below(keyword, i)) for i, each in enumerate(value)]}
+        if keyword in keywords.OF_NAMED_SCHEMAS:
+            if not isinstance(value, dict):
+                raise SchemaError(f"{keyword}, at {place}, must be an object with a schema for each name.")
+            self._charge(sum(map(len, value)))
+            return {
+                keyword: {
+                    name: self._schema(each, place.below(keyword, name)) for name, each in value.items()
+                }
+            }
+        if keyword not in keywords.OF_PLAIN_VALUES:
+            return {}
+        self._charge(len(json.dumps(value, ensure_ascii=False, separators=(",", ":"))))
+        return {keyword: value}
+
+    def _names(self, given: Any, place: _Place) -> Json:
+        """Translates `propertyNames` into a schema that allows only those names."""
+        owner = place.parent
+        while isinstance(given, dict) and given.keys() == {"$ref"}:
+            given, place = self._step(given["$ref"], place)
+        if isinstance(given, dict):
+            if any(keyword in given for keyword in keywords.IN_PLACE):
+                raise _complex_names(owner)
+            # zod gives a format and its pattern, and JSON Schema insists only on the pattern.
+            shape = {} if "pattern" in given else FORMATS.get(str(given.get("format")), {})
+            given = {keyword: given[keyword] for keyword in keywords.OF_STRINGS if keyword in given} | shape
+        names = self._schema(given, place)
+        if names is False or not keywords.allows(names, "string"):
+            return {"additionalProperties": False}
+        names.pop("type", None)
+        allowed: Json
+        match names:
+            case {"enum": [*listed], **rest} if not rest:
+                allowed = {"properties": {name: {} for name in listed if isinstance(name, str)}}
+            case {"const": str(name), **rest} if not rest:
+                allowed = {"properties": {name: {}}}
+            case {"pattern": str(pattern), **rest} if not rest:
+                allowed = {"patternProperties": {pattern: {}}}
+            case _ if not names:
+                return {}
+            case _ if names.keys() <= {"minLength", "maxLength"} and {*map(type, names.values())} == {int}:
+                lengths = f"{names.get('minLength', 0)},{names.get('maxLength', '')}"
+                allowed = {"patternProperties": {f"^(.|\\n){{{lengths}}}$": {}}}
+            case _:
+                raise _complex_names(owner)
+        return allowed | {"additionalProperties": False}
+
+    def _tag(self, branches: Any, place: _Place) -> str | None:
+        """Returns a property whose value tells all these objects apart, so that with it no two can match."""
+        candidates: dict[str, set[str]] | None = None  # each with the values that the branches so far take
+        for branch in branches if isinstance(branches, list) else ():
+            if isinstance(branch, dict) and "$ref" in branch:
+                branch = self._resolve(branch["$ref"], place).contents
+            if id(branch) not in self._tags:
+                self._tags[id(branch)] = keywords.tags(branch)
+            own = {name: set(values) for name, values in self._tags[id(branch)].items()}
+            self._charge(len(own) + sum(map(len, own.values())))
+            if candidates is None:
+                candidates = own
+                continue
+            candidates = {
+                name: taken
+                for name, taken in candidates.items()
+                if name in own and taken.isdisjoint(own[name])
+            }
+            for name, taken in candidates.items():
+                taken |= own[name]
+            if not candidates:
+                break
+        return next(iter(candidates or ()), None)
+
+    def _step(self, reference: Any, place: _Place) -> tuple[Any, _Place]:
+        """Follows a reference in place. That counts as a level, so a circle of them ends."""
+        target = self._resolve(reference, place)
+        place = place.below("$ref")._replace(resolver=target.resolver)
+        self._check_size(place)
+        return target.contents, place
+
+    def _reference(self, reference: Any, place: _Place) -> str:
+        target = self._resolve(reference, place)
+        return self._define(target.contents, _Place(None, (reference,), 0, target.resolver))
+
+    def _define(self, schema: Any, place: _Place) -> str:
+        """Returns a reference to this schema's translation, which is made once."""
+        if id(schema) not in self._references:
+            self._references[id(schema)] = f"#/$defs/{len(self._references) - 1}"
+            self._untranslated.append((schema, place))
+        return self._references[id(schema)]
+
+    def _resolve(self, reference: Any, place: _Place) -> Any:
+        try:
+            return place.resolver.lookup(reference)
+        except Exception:  # on its way it may meet any malformed part of the schema
+            problem = f"the $ref {reference!r:.200}, at {place}, points to no schema in this one."
+            raise SchemaError(problem) from None
+
+    def _entering(self, schema: Json, place: _Place) -> _Place:
+        """A subschema with an id of its own is the base of the references within it."""
+        try:
+            resolver = place.resolver.in_subresource(self._dialect.create_resource(schema))
+        except references.MALFORMED:  # what is no URI is no base
+            return place
+        return place._replace(resolver=resolver)
+
+    def _check_size(self, place: _Place) -> None:
+        self._subschemas += 1
+        references.check_count(self._subschemas)
+        if place.depth > MAX_DEPTH:
+            raise SchemaError(f"the schema is more than {MAX_DEPTH} levels deep.")
+
+    def _charge(self, characters: int) -> None:
+        """References can bring the same long value up again and again."""
+        self._length += characters
+        if self._length > MAX_GRAMMAR_LENGTH:
+            raise SchemaError(
+                f"its names and values are too long: the limit is {MAX_GRAMMAR_LENGTH} characters."
+            )
+
+    def _check_keywords(self, schema: Json, place: _Place) -> None:
+        if "x-guidance" in schema:
+            raise SchemaError(f"x-guidance, at {place}, can loosen enforcement.")
+        if schema.get("enum") == []:
+            raise SchemaError(f"the enum at {place} is empty.")
+        for keyword in keywords.unenforceable(schema, draft_3=self._draft_3):
+            raise SchemaError(
+                f"{keyword}, at {place}, cannot be enforced. Leave it out, and check the answer."
+            )
 
 
-def _check(node: dict[str, Any], path: str, nodes: dict[str, Any]) -> None:
-    for keyword in node:
-        if keyword == "x-guidance":
-            raise SchemaError(f"x-guidance, at {path}, can loosen enforcement.")
-        if not (keyword in _ENFORCED or keyword in _ANNOTATIONS or keyword.startswith("x-")):
-            nearest = difflib.get_close_matches(keyword[:100], _ENFORCED, n=1, cutoff=0.85)
-            hint = f" Did you mean {nearest[0]}?" if nearest else ""
-            raise SchemaError(f"the keyword {keyword:.100}, at {path}, would not be enforced.{hint}")
-    if node.get("enum") == []:
-        raise SchemaError(f"the enum at {path} is empty.")
-    if "$ref" in node and unquote(str(node["$ref"])) not in nodes:
-        raise SchemaError(f"the $ref {node['$ref']!r:.200}, at {path}, points to no schema in this one.")
-    # A grammar cannot keep free names from repeating, and a repeated one counts once.
-    least, named = node.get("minProperties"), node.get("required")
-    free = node.get("additionalProperties") is not False or "patternProperties" in node
-    if isinstance(least, int) and free and least > 1 + (len(named) if isinstance(named, list) else 0):
-        raise SchemaError(f"minProperties, at {path}, would not be enforced where names are free.")
+def _complex_names(place: _Place | None) -> SchemaError:
+    return SchemaError(
+        f"propertyNames, at {place}, can be enforced with only one of an enum, a pattern, lengths, "
+        f"and the formats {', '.join(NAME_FORMATS)}."
+    )
+
+
+def _format(keyword: str, name: str, *, has_pattern: bool) -> Json:
+    if name.startswith("base64"):
+        return {} if has_pattern else FORMATS.get(name, {})  # zod's has no padding, and says so in a pattern
+    return FORMATS.get(name, {}) if keyword == "format" else {}

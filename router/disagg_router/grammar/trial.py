@@ -1,24 +1,27 @@
 """The process that tries grammars: a line of JSON in, and one out.
 
 Some grammars overflow llguidance's stack, and some keep it busy for minutes. Neither can be caught or
-interrupted, so they end this process and not the router or a GEN.
+interrupted, so each is tried in a fork of this process, which it can end without harm to the router or a GEN.
 """
 
 import contextlib
 import functools
 import json
 import os
+import re
 import resource
 import signal
 import sys
+import warnings
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, grammar_from
 from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
 from disagg_core import process
 
-CPU_SECONDS = 1
 _MEMORY_BYTES = 2**30
+# Where llguidance quotes a grammar, it is one that the router wrote and the client has never seen.
+_QUOTED_SOURCE = re.compile(r"^at \d+\(\d+\): |\n *\d* \|.*")
 
 
 class _Bytes:
@@ -48,11 +51,23 @@ def compiled(syntax: str, text: str, vocab_size: int) -> str:
         _tokenizer(vocab_size), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False)
     )
     if problems := [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings():
-        raise ValueError(problems[0])
+        if "coerce_one_of" in problems[0]:  # an option that no client may set
+            raise ValueError("oneOf cannot be enforced where its branches may overlap. Use anyOf.")
+        raise ValueError(_QUOTED_SOURCE.sub("", problems[0]).strip())
     matcher.compute_bitmask()
     if matcher.is_error():
         raise ValueError(f"no text can begin it ({matcher.get_error()}).")
     return grammar
+
+
+def _answer(syntax: str, text: str, vocab_size: int, cpu_seconds: float) -> None:
+    signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
+    try:
+        answer = {"grammar": compiled(syntax, text, vocab_size)}
+    except Exception as error:  # the GBNF reader raises the base class
+        answer = {"error": str(error)[:600]}
+    signal.setitimer(signal.ITIMER_PROF, 0)
+    print(json.dumps(answer), flush=True)
 
 
 def main() -> None:
@@ -62,14 +77,18 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with contextlib.suppress(ValueError):  # macOS has no such limit
         resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_BYTES, _MEMORY_BYTES))
+    warnings.filterwarnings("ignore", ".*fork")  # the only other thread sleeps, and holds no lock
     for line in sys.stdin.buffer:
-        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
-        try:
-            answer = {"grammar": compiled(*json.loads(line))}
-        except Exception as error:  # the GBNF reader raises the base class
-            answer = {"error": str(error)[:600]}
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps(answer), flush=True)
+        syntax, text, vocab_size, cpu_seconds = json.loads(line)
+        _tokenizer(vocab_size)  # so that every fork has it
+        if not os.fork():
+            try:
+                _answer(syntax, text, vocab_size, cpu_seconds)
+                os._exit(0)
+            finally:
+                os._exit(1)
+        if code := os.waitstatus_to_exitcode(os.wait()[1]):
+            print(json.dumps({"exit": code}), flush=True)
 
 
 if __name__ == "__main__":

@@ -17,11 +17,15 @@ _TOOL_GUIDE = (
 
 class Template:
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer, source = tokenizer, str(tokenizer.chat_template or "")
-        self._knows_tools = bool(re.search(r"\btools\b", source))
-        self._knows_calls = self._knows_tools or "tool_calls" in source
+        # Of several templates, transformers takes `tool_use` for a request with tools.
+        given = tokenizer.chat_template or ""
+        usual = given.get("default", "") if isinstance(given, dict) else given
+        source: Any = given.get("tool_use", usual) if isinstance(given, dict) else given
+        self._tokenizer = tokenizer
+        self._knows_tools = _has_tools(source)
+        self._usual_knows_calls = _has_tools(usual) or "tool_calls" in usual
         self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"}
-        self.thinks = CLOSE_THOUGHT in source or CLOSE_THOUGHT in tokenizer.get_added_vocab()
+        self.thinks = CLOSE_THOUGHT in usual + source or CLOSE_THOUGHT in tokenizer.get_added_vocab()
         self.calls: CallFormat | None = None
         """None if the model writes its calls in a format that the router cannot read."""
         if not self._knows_tools or (OPEN_CALL in source and not re.search("<function=|<arg_key>", source)):
@@ -38,7 +42,7 @@ class Template:
         if taken := sorted(self._reserved & variables.keys()):
             problem = f"chat_template_kwargs is for the template's own variables, and {taken[0]} is not one."
             raise RequestError(Code.INVALID_REQUEST, problem, "chat_template_kwargs")
-        if not self._knows_calls:
+        if not (self._usual_knows_calls or (tools and self._knows_tools)):
             messages = list(map(_as_plain_text, messages))
         if tools and not self._knows_tools:
             messages, tools = _with_guide(messages, tools), []
@@ -51,6 +55,10 @@ class Template:
         except Exception as error:  # a template is a program, and these messages are its input
             problem = f"The model's chat template refused the messages: {error!s:.500}"
             raise RequestError(Code.INVALID_REQUEST, problem, "messages") from None
+
+
+def _has_tools(source: str) -> bool:
+    return bool(re.search(r"\btools\b", source))
 
 
 def _as_plain_text(message: Json) -> Json:

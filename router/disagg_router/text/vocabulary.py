@@ -3,14 +3,12 @@
 import functools
 import itertools
 import re
-import tempfile
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import tokenizers
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast
 
-from disagg_core.worker_status import TOKENIZER_FILES
+from disagg_core.tokenizer import load_tokenizer
 from disagg_router.text.reply import MARKERS
 from disagg_router.text.template import Template
 from disagg_router.text.transcript import Transcript
@@ -33,8 +31,6 @@ class Vocabulary:
         self.template = Template(tokenizer)
         self.added_tokens: dict[str, int] = tokenizer.get_added_vocab()
         self._backend = tokenizer.backend_tokenizer
-        self._backend.no_truncation()
-        self._backend.no_padding()
         self.end_of_turn: int | None = tokenizer.eos_token_id
         self.longest_token: int = max(map(len, self._backend.get_vocab()))
         # Many decoders treat the start of a text specially, so a token is decoded after another.
@@ -42,13 +38,8 @@ class Vocabulary:
         self.piece = functools.cache(self._piece)
 
     @classmethod
-    def load(cls, files: dict[str, str], size: int) -> Self:
-        if "tokenizer.json" not in files:
-            return cls(_stand_in(size))
-        with tempfile.TemporaryDirectory() as folder:
-            for name in files.keys() & set(TOKENIZER_FILES):
-                Path(folder, name).write_text(files[name], "utf-8")
-            return cls(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+    def load(cls, files: dict[str, str], model_name: str, size: int) -> Self:
+        return cls(load_tokenizer(files, model_name) or _stand_in(size))
 
     def encode(self, text: str, *, special: bool) -> list[int]:
         # Of the ways to encode, this one lets other threads run.

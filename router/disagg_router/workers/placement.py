@@ -27,12 +27,19 @@ class Room:
     def refusal(self, prompt: int, output: int) -> str | None:
         asked = f"The prompt has {prompt} tokens" + (f" and {output} more are asked for" if output else "")
         if prompt + (output or 1) > self.model.max_length:
-            return f"{asked}. The model's maximum context length is {self.model.max_length} tokens."
+            return f"{context_limit(self.model.max_length)}. {asked}."
         if prompt + (output or 1) > self.gen_tokens:
-            return f"{asked}. GEN's KV cache holds {self.gen_tokens} (spec.gen.kvCache.maxTokens)."
+            cause = "GEN's KV cache holds no more (spec.gen.kvCache.maxTokens)"
+            return f"{context_limit(self.gen_tokens)} here: {cause}. {asked}."
         if self.ctx_tokens is not None and prompt - 1 > self.ctx_tokens:
-            return f"{asked}. CTX's KV cache holds {self.ctx_tokens} (spec.ctx.kvCache.maxTokens)."
+            cause = "CTX's KV cache holds no longer prompt (spec.ctx.kvCache.maxTokens)"
+            return f"{context_limit(self.ctx_tokens + 1)} here: {cause}. {asked}."
         return None
+
+
+def context_limit(tokens: int) -> str:
+    """These are OpenAI's words, by which clients such as LiteLLM recognise the error."""
+    return f"This model's maximum context length is {tokens} tokens"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -158,7 +158,7 @@ class Pool:
         worker.fail_legs(failure)
 
     def _tokenizers_in_use(self) -> set[str]:
-        return {worker.model.identity.tokenizer for worker in self._workers.values() if worker.readable}
+        return {worker.model.vocabulary_key for worker in self._workers.values() if worker.readable}
 
 
 async def _resolve(service: str) -> set[str]:

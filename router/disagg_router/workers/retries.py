@@ -23,6 +23,8 @@ class Retries:
         """Raises if the failure is final."""
         self.last = failure
         self._in_a_row += 1
+        if failure.final:
+            raise RequestError(failure.code, failure.message, final=True)
         if not failure.code.retryable or self._in_a_row > self._limit or pair.gen.gate_closed:
             raise RequestError(failure.code, failure.message)
         self._were_working.update(working)

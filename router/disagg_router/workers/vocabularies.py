@@ -15,7 +15,7 @@ _RETRY_SECONDS = 2
 
 
 class Vocabularies:
-    """By `Identity.tokenizer`. Those that are no longer `in_use` go when another arrives."""
+    """They are kept by `vocabulary_key`. Those that are no longer `in_use` go when another arrives."""
 
     def __init__(
         self, session: aiohttp.ClientSession, timeout: float, in_use: Callable[[], set[str]]
@@ -32,27 +32,28 @@ class Vocabularies:
 
     def want(self, model: LoadedModel, url: str, tasks: asyncio.TaskGroup) -> bool:
         """Says whether it is here. If not, it is fetched from the worker at `url`."""
-        identity = model.identity.tokenizer
-        if identity not in self.loaded and identity not in self._loading:
-            self._loading.add(identity)
-            tasks.create_task(self._load(identity, model.vocab_size, url))
-        return identity in self.loaded
+        key = model.vocabulary_key
+        if key not in self.loaded and key not in self._loading:
+            self._loading.add(key)
+            tasks.create_task(self._load(model, url))
+        return key in self.loaded
 
-    async def _load(self, identity: str, size: int, url: str) -> None:
-        query = {"identity": identity}
+    async def _load(self, model: LoadedModel, url: str) -> None:
+        key = model.vocabulary_key
+        query = {"identity": model.identity.tokenizer}
         try:
             async with self._session.get(
                 f"{url}/tokenizer", params=query, timeout=self._patience
             ) as response:
                 response.raise_for_status()
                 files = await response.json()
-            vocabulary = await asyncio.to_thread(Vocabulary.load, files, size)
+            vocabulary = await asyncio.to_thread(Vocabulary.load, files, model.name, model.vocab_size)
         except Exception as error:  # the files are a user's, and transformers may raise anything
             self.trouble = f"The router could not load the tokenizer: {type(error).__name__}: {error!s:.300}"
             log.warning("%s", self.trouble)
             await asyncio.sleep(_RETRY_SECONDS)
         else:
-            self.loaded = {name: self.loaded[name] for name in self._in_use()} | {identity: vocabulary}
+            self.loaded = {name: self.loaded[name] for name in self._in_use()} | {key: vocabulary}
             self.trouble = None
         finally:
-            self._loading.remove(identity)
+            self._loading.remove(key)

@@ -8,6 +8,7 @@ import contextlib
 import logging
 import os
 import struct
+import tempfile
 import time
 import uuid
 import zlib
@@ -41,14 +42,17 @@ class Disk(Store):
         self._folder, self._limit = given.path.expanduser(), int(given.max_bytes)
         if self._folder.is_file():
             raise ValueError(f"path must be a folder, and {self._folder} is a file.")
-        self._folder.mkdir(parents=True, exist_ok=True)
-        if not os.access(self._folder, os.W_OK):
-            raise PermissionError(f"{self._folder} is not writable")
+        self.warning: str | None = None
         self._allowance = 0
         self._paused_until = 0.0
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self._folder, suffix=".kv-part").close()
+        except OSError as error:
+            self._pause(error)
 
     def has(self, key: str) -> bool:
-        return self._path(key).exists()
+        return os.path.exists(self._path(key))  # noqa: PTH110 (pathlib's raises for a folder that it may not read)
 
     def get(self, key: str) -> memoryview | None:
         path = self._path(key)
@@ -77,11 +81,17 @@ class Disk(Store):
                 file.writelines([_header(key, data), data])
             draft.replace(self._path(key))
             self._allowance -= size
+            self.warning = None
         except OSError as error:
-            log.warning("Saving KV to %s stops for %d s: %s", self._folder, _PAUSE_SECONDS, error.strerror)
-            self._paused_until, self._allowance = time.monotonic() + _PAUSE_SECONDS, 0
+            self._pause(error)
             with contextlib.suppress(OSError):
                 draft.unlink()
+
+    def _pause(self, error: OSError) -> None:
+        log.warning("Saving KV to %s stops for %d s: %s", self._folder, _PAUSE_SECONDS, error.strerror)
+        self.warning = f"It cannot save to {self._folder} ({error.strerror}), and still loads what is there."
+        self._paused_until = time.monotonic() + _PAUSE_SECONDS
+        self._allowance = 0
 
     def _path(self, key: str) -> Path:
         return self._folder / f"{key}.kv"

@@ -68,7 +68,10 @@ class Finished(NamedTuple):
 
 
 class Connector(Protocol):
-    """Each rank has its own, and calls it from one thread. A call should return at once."""
+    """Each rank has its own, and calls it from one thread. A call should return at once.
+
+    It may have an attribute `warning`, a sentence on what it cannot do for now, which the status shows.
+    """
 
     def __init__(self, options: Mapping[str, Any]) -> None: ...
 

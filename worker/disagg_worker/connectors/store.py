@@ -10,12 +10,15 @@ from disagg_worker.connectors.interface import Buffer, Finished, Load, Save
 
 log = logging.getLogger(__name__)
 
+_MOST_DOUBTED = 2**16
+
 
 class Store(ABC):
     """Loads run on one thread and saves on another, so that a load never waits behind a save."""
 
     def __init__(self) -> None:
         self._loading, self._saving = ThreadPoolExecutor(1, "loads"), ThreadPoolExecutor(1, "saves")
+        self._doubted: set[str] = set()  # the keys that came after a miss, in the last loads that had one
         self._finished: queue.SimpleQueue[Finished] = queue.SimpleQueue()
 
     @abstractmethod
@@ -34,7 +37,10 @@ class Store(ABC):
     def start_load(self, load: Load) -> None:
         def work() -> None:
             for index, key in enumerate(load.keys):
-                if (data := self.get(key)) is None or not load.write(index, data):
+                if (data := self.get(key)) is None:
+                    self._doubt(load.keys[index:])
+                    return
+                if not load.write(index, data):
                     return
 
         self._loading.submit(self._run, load, work)
@@ -42,7 +48,8 @@ class Store(ABC):
     def start_save(self, save: Save) -> None:
         def work() -> None:
             for index, key in enumerate(save.keys):
-                if not self.has(key):
+                if key in self._doubted or not self.has(key):
+                    self._doubted.discard(key)
                     if (data := save.read(index)) is None:
                         return
                     self.put(key, data)
@@ -54,6 +61,12 @@ class Store(ABC):
 
     def abort(self, request: str) -> None:  # noqa: B027
         """Nothing to do: its loads and saves stop at their next block, which is refused."""
+
+    def _doubt(self, keys: Sequence[str]) -> None:
+        """An entry that is listed and cannot be read seldom comes alone, so these are all saved again."""
+        if len(self._doubted) > _MOST_DOUBTED:
+            self._doubted.clear()
+        self._doubted.update(keys)
 
     def _run(self, transfer: Load | Save, work: Callable[[], None]) -> None:
         try:

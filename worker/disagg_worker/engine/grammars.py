@@ -1,17 +1,19 @@
 """Matchers, on llguidance. They are made off the engine loop, and a generation waits outside until then."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
+from concurrent.futures import Future
+from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from disagg_core.wire import Generate
+from disagg_worker.engine.grammar_budget import OVER_BUDGET, Account, Accounts
 
 _LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error quotes the output
 _KEPT_GRAMMARS = 16
-_MASK_THREADS = 2
+_LARGE_GRAMMAR = 32 * 1024  # characters, which are slow to compile
 _LONGEST_ERROR = 500
 
 
@@ -20,23 +22,30 @@ class GrammarError(Exception):
 
 
 class GuidedMatcher:
-    def __init__(self, matcher: LLMatcher, threads: ThreadPoolExecutor, wake: Callable[[], None]) -> None:
+    def __init__(self, matcher: LLMatcher, account: Account, wake: Callable[[], None]) -> None:
         self._matcher = matcher
-        self._threads = threads
+        self._account = account
         self._wake = wake
 
     @property
     def error(self) -> str | None:
-        return self._matcher.get_error()[:_LONGEST_ERROR] or None
+        return OVER_BUDGET if self._account.is_spent else self._matcher.get_error()[:_LONGEST_ERROR] or None
+
+    @property
+    def is_slow(self) -> bool:
+        return self._account.is_slow
 
     def start_masks(self, drafts: list[int]) -> Future[list[bytes]]:
-        masks = self._threads.submit(self._masks, drafts)
+        masks = self._account.submit(lambda: self._masks(drafts))
         masks.add_done_callback(lambda _: self._wake())  # in case its row has sat a step out
         return masks
 
     def _masks(self, drafts: list[int]) -> list[bytes]:
         """llguidance lets go of the interpreter meanwhile."""
-        matcher, consumed = self._matcher, 0
+        if self._account.is_spent:
+            return []
+        matcher = self._matcher
+        consumed = 0
         masks = [matcher.compute_bitmask()]
         for token in drafts:
             if not masks[-1][token // 8] >> token % 8 & 1 or not matcher.consume_token(token):
@@ -50,17 +59,21 @@ class GuidedMatcher:
         return masks
 
     def accept(self, token: int) -> bool:
-        return self._matcher.consume_token(token) and self._matcher.is_stopped()
+        if self._account.is_spent:
+            return False
+        self._account.earn(1)
+        with self._account.charging():
+            return self._matcher.consume_token(token) and self._matcher.is_stopped()
 
 
 class Grammars:
     def __init__(
-        self, folder: Path, vocab_size: int, eos_tokens: list[int], wake: Callable[[], None]
+        self, tokenizer: Any, vocab_size: int, eos_tokens: list[int], wake: Callable[[], None]
     ) -> None:
+        """`tokenizer` is transformers', or None if the model has none."""
         self._wake = wake
-        self._threads = ThreadPoolExecutor(2, "grammars")
-        self._masking = ThreadPoolExecutor(_MASK_THREADS, "masks")
-        self._tokenizer = functools.cache(lambda: _load_tokenizer(folder, vocab_size, eos_tokens))
+        self._accounts = Accounts()
+        self._tokenizer = functools.cache(lambda: _load_tokenizer(tokenizer, vocab_size, eos_tokens))
         self._compiled = functools.lru_cache(_KEPT_GRAMMARS)(self._compile)
         self._pending: dict[str, tuple[Generate, Future[GuidedMatcher]]] = {}
 
@@ -68,10 +81,15 @@ class Grammars:
         return len(self._pending)
 
     def warm_up(self) -> None:
-        self._threads.submit(self._tokenizer).exception()  # only requests with a grammar are to fail for it
+        with contextlib.suppress(Exception):  # only requests with a grammar are to fail for it
+            self._tokenizer()
 
     def start(self, request: Generate) -> None:
-        making = self._threads.submit(self._make, request)
+        account = self._accounts.of(
+            request.response_id, starts_slow=len(request.grammar or "") > _LARGE_GRAMMAR
+        )
+        account.earn(request.resumed)
+        making = account.submit(lambda: self._make(request, account))
         making.add_done_callback(lambda _: self._wake())
         self._pending[request.attempt] = request, making
 
@@ -87,11 +105,13 @@ class Grammars:
             error = making.exception()
             yield request, str(error)[:_LONGEST_ERROR] if error else making.result()
 
-    def _make(self, request: Generate) -> GuidedMatcher:
+    def _make(self, request: Generate, account: Account) -> GuidedMatcher:
+        if account.is_spent:
+            raise GrammarError(OVER_BUDGET)
         matcher = self._compiled(request.grammar).deep_copy()
         if request.resumed:
             matcher.consume_tokens(request.tokens[-request.resumed :])
-        return GuidedMatcher(_checked(matcher), self._masking, self._wake)
+        return GuidedMatcher(_checked(matcher), account, self._wake)
 
     def _compile(self, grammar: str) -> LLMatcher:
         matcher = LLMatcher(self._tokenizer(), grammar, log_level=0, limits=_LIMITS)
@@ -114,10 +134,10 @@ class _PlainText:
         return self._own.greedy_tokenize(text) if any(map(self._own.is_special_token, tokens)) else tokens
 
 
-def _load_tokenizer(folder: Path, vocab_size: int, eos_tokens: list[int]) -> LLTokenizer:
-    if not (path := folder / "tokenizer.json").exists():
+def _load_tokenizer(tokenizer: Any, vocab_size: int, eos_tokens: list[int]) -> LLTokenizer:
+    if tokenizer is None:
         raise GrammarError("the model has no tokenizer.json.")
-    own = LLTokenizer(path.read_text("utf-8-sig"), vocab_size, eos_tokens or None, slices=[])
+    own = LLTokenizer(tokenizer.backend_tokenizer.to_str(), vocab_size, eos_tokens or None, slices=[])
     return LLTokenizer(TokenizerWrapper(_PlainText(own)), eos_token=own.eos_tokens)
 
 

@@ -42,6 +42,7 @@ class Engine:
         fingerprint: str,
         connector: str | None = None,
         gate: Gate | None = None,
+        suppressed_tokens: tuple[int, ...] = (),
     ) -> None:
         self._channel = channel
         self._scheduler = scheduler
@@ -49,6 +50,8 @@ class Engine:
         self._grammars = grammars
         self._fingerprint = fingerprint
         self._gate = gate
+        self._suppressed_tokens = suppressed_tokens
+        self._connector_warnings: dict[int, str | None] = {}  # by rank
         self._executor = ranks.own.executor
         self._pipeline = Pipeline(scheduler, self._executor, ranks)
         self._activity_reported = 0.0
@@ -107,6 +110,7 @@ class Engine:
             unscored=known - 1 if request.score_prompt else 0,
             sampling=request.sampling,
             stop_tokens=frozenset(request.stop_tokens),
+            suppressed_tokens=self._suppressed_tokens,
             matcher=matcher,
             source=request.source if self._ranks.own.reads and not request.score_prompt else None,
             local_tokens=request.local_tokens,
@@ -127,7 +131,8 @@ class Engine:
         scheduler = self._scheduler
         connector = self._activity.connector
         scheduler.reads.silent_ranks = self._ranks.silent(now)
-        for rank, transfers, problem in self._ranks.reports():
+        for rank, transfers, problem, warning in self._ranks.reports():
+            self._connector_warnings[rank] = warning
             if problem and connector and scheduler.copies.on:
                 scheduler.copies.on = False
                 connector.state = "Off"
@@ -172,11 +177,14 @@ class Engine:
         if connector := self._activity.connector:
             connector.pending = len(scheduler.copies.pending)
             connector.loaded_tokens = counters.loaded_tokens
+            if connector.state == "On":
+                connector.problem = next(filter(None, self._connector_warnings.values()), None)
         current = {
             "requests": len(scheduler.sequences) + len(self._grammars),
             "waiting": scheduler.waiting,
             "full": scheduler.admission.full,
             "queued_prefill_tokens": scheduler.queued_prefill_tokens(),
+            "decode_load": scheduler.decode_load(),
             "steps": counters.steps,
             "computed_tokens": counters.computed_tokens,
             "compute_seconds": self._pipeline.compute_seconds,

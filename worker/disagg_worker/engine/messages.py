@@ -3,7 +3,6 @@
 import pickle
 import struct
 from dataclasses import dataclass
-from pathlib import Path
 
 from disagg_core.record import Record
 from disagg_core.wire import Generate, Offer, Pool
@@ -71,7 +70,7 @@ class Loaded:
     model: LoadedModel
     backend: str
     backend_note: str | None
-    folder: Path
+    tokenizer_files: dict[str, str]
 
 
 @dataclass(slots=True)
@@ -79,6 +78,8 @@ class Joined:
     """A rank is ready. Rank 0 says `Loaded` first."""
 
     pool: Pool | None
+    checkpoint: str
+    """This names the files that it has loaded, which must be every rank's."""
 
 
 @dataclass(slots=True)

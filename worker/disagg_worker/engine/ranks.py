@@ -37,7 +37,8 @@ class Abandon(NamedTuple):
 class RankReport(NamedTuple):
     rank: int
     ended: list[Ended]
-    connector_problem: str | None
+    connector_problem: str | None = None
+    connector_warning: str | None = None
 
 
 @dataclass
@@ -66,7 +67,9 @@ class Rank:
 
     def report(self) -> RankReport:
         ended = [each for transfers in (self.reads, self.guard) if transfers for each in transfers.poll()]
-        return RankReport(self.number, ended, self.guard.problem if self.guard else None)
+        if not self.guard:
+            return RankReport(self.number, ended)
+        return RankReport(self.number, ended, self.guard.problem, self.guard.warning)
 
 
 class Leader:

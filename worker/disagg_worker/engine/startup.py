@@ -4,13 +4,13 @@ import dataclasses
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from disagg_core.errors import WorkerError
 from disagg_core.settings import WorkerSettings
-from disagg_core.worker_status import FINGERPRINTED_TOKENIZER_FILES, Fault, Identity, LoadedModel, Progress
+from disagg_core.worker_status import Fault, Identity, LoadedModel, Progress
 from disagg_worker.engine.channel import Channel
 from disagg_worker.engine.grammars import Grammars
 from disagg_worker.engine.loop import Engine
@@ -25,6 +25,7 @@ from disagg_worker.model.backends import choose_backend, choose_dtype
 from disagg_worker.model.config import ModelConfig, read_config
 from disagg_worker.model.device import Device, claim
 from disagg_worker.model.executor import Executor
+from disagg_worker.model.tokenizer import TokenizerFiles
 from disagg_worker.model.transformer import Transformer
 from disagg_worker.model.weights import RandomWeights, StoredWeights, Weights
 from disagg_worker.scheduling.gate import Gate
@@ -54,6 +55,8 @@ def start(settings: WorkerSettings, rank_config: RankConfig, channel: Channel) -
     config = read_config(folder, settings.model.max_length)
     architecture = config.architecture
     shard.check(architecture, f"spec.{settings.role}.tensorParallel")
+    tokenizer_files = TokenizerFiles(folder, settings.model.name)
+    tokenizer = tokenizer_files.load() if settings.role == "gen" and rank == 0 else None
     dtype = choose_dtype(settings.model.dtype, config.stored_dtype, device)
     report("Preparing the kernels")
     backend, backend_note = choose_backend(device, dtype)
@@ -80,32 +83,48 @@ def start(settings: WorkerSettings, rank_config: RankConfig, channel: Channel) -
         pool = reads.pool
     if connector:
         own.guard = Guard(connector, cache, settings.peer_timeout, channel.wake)
+
+    def joined() -> Joined:
+        return Joined(pool, f"{architecture.digest()} {weights.source()}")
+
     if rank:
-        channel.send(Joined(pool))
+        channel.send(joined())
         return Follower(own, channel)
     report("Checking weights")
-    loaded = _describe(settings, folder, config, model, weights.identity())
-    grammars = Grammars(folder, architecture.vocab_size, config.eos_tokens, channel.wake)
+    loaded = _describe(settings, config, model, weights.identity(), tokenizer_files, tokenizer)
+    grammars = Grammars(tokenizer, architecture.vocab_size, loaded.eos_tokens, channel.wake)
     if settings.role == "gen":
         grammars.warm_up()
     scheduler, gate = _scheduler(settings, rank_config.incarnation, limits)
     fingerprint = loaded.identity.fingerprint
     leader = Leader(own, channel)
-    engine = Engine(channel, scheduler, leader, grammars, fingerprint, wanted.name if wanted else None, gate)
+    suppressed = tuple(
+        token for token in config.generation.suppress_tokens if token < architecture.vocab_size
+    )
+    engine = Engine(
+        channel, scheduler, leader, grammars, fingerprint, wanted.name if wanted else None, gate, suppressed
+    )
     engine.turn(0)  # its report has the size of the pool
-    channel.send(Loaded(loaded, backend.name, backend_note, folder))
-    channel.send(Joined(pool))
+    channel.send(Loaded(loaded, backend.name, backend_note, tokenizer_files.texts))
+    channel.send(joined())
     return engine
 
 
 def _describe(
-    settings: WorkerSettings, folder: Path, config: ModelConfig, model: Transformer, weights: str
+    settings: WorkerSettings,
+    config: ModelConfig,
+    model: Transformer,
+    weights: str,
+    tokenizer_files: TokenizerFiles,
+    tokenizer: Any,
 ) -> LoadedModel:
-    tokenizer = [folder / name for name in FINGERPRINTED_TOKENIZER_FILES if (folder / name).exists()]
+    """Only a GEN has loaded its `tokenizer`, and only its end tokens count."""
+    generation = config.generation
+    ends = dict.fromkeys([*generation.eos_token_id, getattr(tokenizer, "eos_token_id", None)])
     identity = Identity(
         weights=weights,
         config=model.config.digest(),
-        tokenizer=f"{files.content_hash(tokenizer)}-{model.config.vocab_size}",
+        tokenizer=f"{tokenizer_files.identity}-{model.config.vocab_size}",
         dtype=str(model.dtype).removeprefix("torch."),
         block_size=settings.block_size,
         kv_layout=KV_LAYOUT_VERSION,
@@ -116,8 +135,11 @@ def _describe(
         device=str(model.device),
         vocab_size=model.config.vocab_size,
         max_length=config.max_length,
-        eos_tokens=config.eos_tokens,
-        defaults=config.defaults,
+        eos_tokens=[token for token in ends if token is not None and 0 <= token < model.config.vocab_size],
+        defaults=generation.defaults,
+        stop_strings=generation.stop_strings,
+        ignored_settings=generation.ignored,
+        tokenizer_digest=tokenizer_files.digest,
     )
 
 

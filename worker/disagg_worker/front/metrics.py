@@ -43,6 +43,10 @@ class _Snapshot(Collector):
                 "Whether its connector has been switched off.",
                 bool(status.connector and status.connector.state == "Off"),
             ),
+            "disagg_worker_decode_load": (
+                "The share of places or of KV blocks that running requests hold.",
+                status.decode_load,
+            ),
             "vllm:num_requests_running": ("Requests that hold blocks.", status.requests - status.waiting),
             "vllm:num_requests_waiting": ("Requests that wait for blocks.", status.waiting),
             "vllm:kv_cache_usage_perc": ("The share of KV blocks that are held.", usage),

@@ -14,7 +14,6 @@ from pydantic import TypeAdapter, ValidationError
 from disagg_core import wire
 from disagg_core.credentials import is_authorized
 from disagg_core.errors import Code
-from disagg_core.worker_status import TOKENIZER_FILES
 from disagg_worker.engine.messages import Abort
 from disagg_worker.front.lease import serve_subscription
 from disagg_worker.front.legs import OpenLeg
@@ -82,14 +81,7 @@ class Routes:
         loaded = self._worker.loaded
         if loaded is None or request.query.get("identity") != loaded.model.identity.tokenizer:
             raise web.HTTPNotFound
-
-        def read() -> web.Response:
-            paths = [loaded.folder / name for name in TOKENIZER_FILES]
-            return web.json_response(
-                {path.name: path.read_text("utf-8-sig") for path in paths if path.exists()}
-            )
-
-        return await asyncio.to_thread(read)
+        return await asyncio.to_thread(web.json_response, loaded.tokenizer_files)
 
     async def _cancel(self, request: web.Request) -> web.Response:
         return web.json_response(

@@ -49,7 +49,7 @@ class Worker:
         self._progress: Progress | None = Progress(activity="Starting")
         self._activity = Activity()
         self._watchdog = Watchdog(settings.ranks, settings.stall_timeout)
-        self._joined: dict[int, wire.Pool | None] = {}
+        self._joined: dict[int, Joined] = {}
         self._draining_since: float | None = None
         self._down_since = 0.0
         self._arm_gate = bool(settings.fill_gate and settings.fill_gate.once)
@@ -60,12 +60,12 @@ class Worker:
 
     @property
     def pools(self) -> list[wire.Pool]:
-        return [pool for _, pool in sorted(self._joined.items()) if pool]
+        return [joined.pool for _, joined in sorted(self._joined.items()) if joined.pool]
 
     def status(self, url: str) -> WorkerStatus:
         activity, loaded = dict(self._activity), self.loaded
         if not self.working:
-            activity |= {"requests": 0, "waiting": 0, "full": False, "quarantine": []}
+            activity |= {"requests": 0, "waiting": 0, "full": False, "decode_load": 0, "quarantine": []}
         activity["requests"] = max(len(self.legs), activity["requests"])
         return WorkerStatus(
             name=self.settings.name,
@@ -143,8 +143,11 @@ class Worker:
                 self._progress, self.fault = progress, fault
             case Loaded():
                 self.loaded, self.fingerprint = update, update.model.identity.fingerprint
-            case Joined(pool):
-                self._joined[rank] = pool
+            case Joined():
+                self._joined[rank] = update
+                if len({joined.checkpoint for joined in self._joined.values()}) > 1:
+                    problem = "The ranks loaded different files, as the model changed while they started."
+                    self._go_down("Failed", Fault(reason=Reason.CRASHED, message=problem))
                 if self.loaded and len(self._joined) == self.settings.ranks and self.state == "Loading":
                     self.state, self._progress, self.fault = "Serving", None, None
                     log.info(

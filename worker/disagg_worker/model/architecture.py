@@ -74,6 +74,8 @@ def read_dense(config: Any) -> Architecture:
         raise unsupported(f"layer_types {sorted(other)}")
     if config.hidden_act not in ("silu", "swish"):
         raise unsupported(f"hidden_act {config.hidden_act}")
+    if not getattr(config, "is_causal", True):
+        raise unsupported("is_causal: false")
     scaling = _read_rope_scaling(config)
     if head_size % 2 or head_size > MAX_HEAD_SIZE:
         raise unsupported(f"head_dim {head_size}", f"It must be even, and at most {MAX_HEAD_SIZE}.")

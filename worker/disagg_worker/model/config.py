@@ -1,16 +1,16 @@
 """Reading a checkpoint's config.json and generation_config.json."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
 from transformers import AutoConfig
 
 from disagg_core.errors import Reason, WorkerError
-from disagg_core.worker_status import SamplingDefaults
 from disagg_worker.model.architecture import Architecture, unsupported
 from disagg_worker.model.files import read_json
+from disagg_worker.model.generation import GenerationSettings, read_generation_settings
 from disagg_worker.model.models import FAMILIES
 from disagg_worker.model.models.family import Family
 
@@ -19,9 +19,8 @@ from disagg_worker.model.models.family import Family
 class ModelConfig:
     architecture: Architecture
     max_length: int
-    eos_tokens: list[int]
     stored_dtype: str
-    defaults: SamplingDefaults
+    generation: GenerationSettings
 
 
 def read_config(folder: Path, max_length: int | None = None) -> ModelConfig:
@@ -42,32 +41,18 @@ def read_config(folder: Path, max_length: int | None = None) -> ModelConfig:
         raise WorkerError(Reason.INVALID_MODEL, problem)
     max_length = max_length or longest
     architecture = family.read(config, max_length)
-    generation = read_json(folder / "generation_config.json")
-    eos = generation.get("eos_token_id", config.eos_token_id)
-    eos_tokens = [] if eos is None else [eos] if isinstance(eos, int) else list(eos)
+    generation = read_generation_settings(folder, raw, config.eos_token_id)
     dtype = str(config.dtype).removeprefix("torch.")
-    return ModelConfig(architecture, max_length, eos_tokens, dtype, _defaults(generation))
+    return ModelConfig(architecture, max_length, dtype, generation)
 
 
 def _family(raw: dict[str, Any]) -> Family:
+    """transformers goes by `model_type` alone. `architectures` tells only of other heads or code."""
     model_type = raw.get("model_type")
     family = FAMILIES.get(str(model_type))
     named = raw.get("architectures") or [family.class_name if family else f"model_type {model_type}"]
-    if family is None or named != [family.class_name]:
+    stems = "|".join(each.class_name.removesuffix("ForCausalLM") for each in FAMILIES.values())
+    if family is None or not re.fullmatch(f"({stems})(ForCausalLM|Model)", str(named[0]), re.IGNORECASE):
         served = ", ".join(each.class_name for each in FAMILIES.values())
         raise unsupported(f"the architecture {named[0]} ({model_type})", f"Use {served}.")
     return family
-
-
-def _defaults(generation: dict[str, Any]) -> SamplingDefaults:
-    given = {name: value for name, value in generation.items() if value is not None}
-    if given.get("top_k") == -1:
-        del given["top_k"]
-    if given.get("do_sample") is False:
-        given["temperature"] = 0
-    try:
-        return SamplingDefaults.model_validate(given)
-    except ValidationError as error:
-        first = error.errors()[0]
-        problem = f"generation_config.json: {first['loc'][0]}: {first['msg']}."
-        raise WorkerError(Reason.INVALID_MODEL, problem) from error

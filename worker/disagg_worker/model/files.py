@@ -2,18 +2,21 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from disagg_core.errors import Reason, WorkerError
 from disagg_core.spec import Model
-from disagg_core.worker_status import TOKENIZER_FILES
-from disagg_worker.model.hub import Report, download_snapshot, download_weights
+from disagg_core.tokenizer import TOKENIZER_FILES
+from disagg_worker.model.hub import Report, download_snapshot, download_weights, has_file
 
-_INDEX = "model.safetensors.index.json"
-_SINGLE = "model.safetensors"
-_SMALL_FILES = ["config.json", "generation_config.json", _INDEX, *TOKENIZER_FILES]
+_SUFFIX = ".safetensors"
+_INDEX_SUFFIX = ".safetensors.index.json"
+_SINGLE = f"model{_SUFFIX}"
+_INDEX = f"model{_INDEX_SUFFIX}"
+_SMALL_FILES = ["generation_config.json", _INDEX, *TOKENIZER_FILES]
 
 
 def locate(model: Model) -> Path:
@@ -35,14 +38,41 @@ def locate(model: Model) -> Path:
 
 
 def weight_files(model: Model, folder: Path, report: Report) -> list[Path]:
-    index = read_json(folder / _INDEX)
-    names = sorted(set(index["weight_map"].values())) if index else [_SINGLE]
-    for number, name in enumerate(names, 1):
-        if not _is_local(model):
-            download_weights(model, folder, name, f"Downloading weights {number}/{len(names)}", report)
-        if not (folder / name).is_file():
+    """Returns those that transformers takes: what the config names, the single file, or the shards."""
+
+    def fetch(name: str, activity: str) -> Path:
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise WorkerError(
+                Reason.INVALID_MODEL, f"{model.name} names {name}, which is outside its folder."
+            )
+        if not (_is_local(model) or (folder / name).is_file()):
+            download_weights(model, folder, name, activity, report)
+        if not (name.endswith((_SUFFIX, _INDEX_SUFFIX)) and (folder / name).is_file()):
             raise WorkerError(Reason.INVALID_MODEL, f"{model.name} has no {name}. Only safetensors are read.")
-    return [folder / name for name in names]
+        return folder / name
+
+    named = read_json(folder / "config.json").get("transformers_weights")
+    entry = str(named or (_INDEX if _is_sharded(model, folder) else _SINGLE))
+    names = _shards(fetch(entry, "Downloading the index")) if entry.endswith(_INDEX_SUFFIX) else [entry]
+    return [fetch(name, f"Downloading weights {number}/{len(names)}") for number, name in enumerate(names, 1)]
+
+
+def _is_sharded(model: Model, folder: Path) -> bool:
+    if (folder / _SINGLE).is_file() or not (folder / _INDEX).is_file():
+        return False
+    try:
+        return _is_local(model) or not has_file(model, folder, _SINGLE)
+    except WorkerError:
+        if all((folder / name).is_file() for name in _shards(folder / _INDEX)):
+            return True  # a model that is in the cache starts without the hub
+        raise
+
+
+def _shards(index: Path) -> list[str]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise WorkerError(Reason.INVALID_MODEL, f"{index.name} has no weight_map.")
+    return sorted(set(map(str, weight_map.values())))
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -59,7 +89,11 @@ def content_hash(paths: list[Path]) -> str:
             return hashlib.file_digest(file, "sha256").digest()
 
     with ThreadPoolExecutor(8) as threads:
-        return hashlib.sha256(b"".join(threads.map(one, paths))).hexdigest()[:16]
+        return combined_hash(threads.map(one, paths))
+
+
+def combined_hash(digests: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"".join(digests)).hexdigest()[:16]
 
 
 def _is_local(model: Model) -> bool:

@@ -1,5 +1,6 @@
 """Downloads from the Hugging Face hub, with its errors as faults that say what to do."""
 
+import errno
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -18,6 +19,7 @@ from disagg_core.spec import Model
 from disagg_core.worker_status import Progress
 
 Report = Callable[[Progress], None]
+_STORAGE_ERRORS = (errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR, errno.ENOENT)
 
 
 def download_snapshot(model: Model, names: list[str]) -> Path:
@@ -32,6 +34,16 @@ def download_weights(model: Model, snapshot: Path, name: str, activity: str, rep
     with _hub_faults(model):
         # A snapshot's folder is named for its commit, which a branch may since have left.
         hub.hf_hub_download(model.name, name, revision=snapshot.name, tqdm_class=bar)
+
+
+def has_file(model: Model, snapshot: Path, name: str) -> bool:
+    """This asks once, where a download would try an unreachable hub for minutes."""
+    with _hub_faults(model):
+        try:
+            hub.get_hf_file_metadata(hub.hf_hub_url(model.name, name, revision=snapshot.name))
+        except hub_errors.RemoteEntryNotFoundError:
+            return False
+    return True
 
 
 @cache
@@ -77,6 +89,13 @@ def _hub_faults(model: Model) -> Iterator[None]:
 def _hub_fault(model: Model, error: BaseException) -> WorkerError:
     if isinstance(error, hub_errors.LocalEntryNotFoundError) and error.__cause__:
         error = error.__cause__  # why the hub could not make up for the cache
+    if isinstance(error, OSError) and error.errno in _STORAGE_ERRORS:
+        problem = (
+            f"The hub cache {constants.HF_HUB_CACHE} cannot be written: {error.strerror}. Give it room and "
+            "the right to write, or name another folder in HF_HUB_CACHE. "
+            "In a pod it is on spec.model.claimName."
+        )
+        return WorkerError(Reason.POD_NOT_STARTED, problem)
     status = getattr(getattr(error, "response", None), "status_code", None)
     advice = (
         "Check the spelling of spec.model.name. For a private or gated model, give a token with access in "

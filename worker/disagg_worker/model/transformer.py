@@ -42,13 +42,17 @@ class Transformer:
         ]
         context = Context(config, weights, backend, self.shard)
         rope = rope_table(config, max_length).to(self.device)
-        self._embedding = VocabularyParallelEmbedding(context, "model.embed_tokens")
+        # Of tied weights a checkpoint may store either, or both.
+        stored = [name for name in ("model.embed_tokens", "lm_head") if f"{name}.weight" in weights]
+        tied = config.tied_embeddings and len(stored) < 2
+        self._embedding = VocabularyParallelEmbedding(
+            context, stored[0] if tied and stored else "model.embed_tokens"
+        )
         self._layers = []
         for index in range(config.layers):
             self._layers.append(FAMILIES[config.family].layer(context, f"model.layers.{index}", rope))
             on_layer(index + 1)
         self._norm = RMSNorm(context, "model.norm", config.hidden_size)
-        tied = config.tied_embeddings and "lm_head.weight" not in weights
         self._head = self._embedding if tied else VocabularyParallelEmbedding(context, "lm_head")
         weights.check_all_taken()
 

@@ -27,19 +27,23 @@ class Weights(Protocol):
 
     def identity(self) -> str: ...
 
+    def source(self) -> str:
+        """Names the files as they were when they were opened, and raises if they have changed since."""
+
 
 class StoredWeights:
     def __init__(self, paths: list[Path], dtype: torch.dtype, device: torch.device) -> None:
         self.dtype = dtype
         self.device = device
         self._paths = paths
-        self._files: dict[str, Any] = {}
+        self._versions = list(map(_version, paths))
+        self._files: dict[str, tuple[Any, str]] = {}  # with the tensor's name in that file
         for path in paths:
             try:
                 file = safe_open(path, "pt")
             except SafetensorError as error:
                 raise WorkerError(Reason.INVALID_MODEL, f"{path.name} is damaged: {error}") from error
-            self._files |= dict.fromkeys(file.keys(), file)
+            self._files |= {_full_name(name): (file, name) for name in file.keys()}  # noqa: SIM118
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
@@ -47,7 +51,8 @@ class StoredWeights:
     def take(self, name: str, *shape: int, part: Part = ()) -> Tensor:
         if name not in self._files:
             raise WorkerError(Reason.INVALID_MODEL, f"The weights have no {name}.")
-        stored = self._files.pop(name).get_slice(name)
+        file, stored_name = self._files.pop(name)
+        stored = file.get_slice(stored_name)
         if (found := tuple(stored.get_shape())) != shape:
             problem = f"{name} has the shape {found}, and config.json implies {shape}."
             raise WorkerError(Reason.INVALID_MODEL, problem)
@@ -69,6 +74,26 @@ class StoredWeights:
     def identity(self) -> str:
         return content_hash(self._paths)
 
+    def source(self) -> str:
+        for path, version in zip(self._paths, self._versions, strict=True):
+            if _version(path) != version:
+                raise WorkerError(Reason.CRASHED, f"{path.name} changed while it was being loaded.")
+        return repr(self._versions)
+
+
+def _version(path: Path) -> tuple[object, ...]:
+    """A blob of the hub's cache is named by its hash, and pods that download it at once each replace it."""
+    stat = path.stat()
+    target = path.resolve()
+    if "blobs" in target.parts[-3:-1] and path.is_symlink():
+        return (target.name,)
+    return stat.st_size, stat.st_mtime_ns
+
+
+def _full_name(name: str) -> str:
+    """A checkpoint that was saved without its head's class has no prefix."""
+    return name if name.startswith(("model.", "lm_head.")) else f"model.{name}"
+
 
 class RandomWeights:
     """The same in every process. Products keep their scale, so the output depends on the KV."""
@@ -89,6 +114,9 @@ class RandomWeights:
 
     def check_all_taken(self) -> None:
         pass
+
+    def source(self) -> str:
+        return "random"
 
     def identity(self) -> str:
         """CUDA's generator deals its numbers out by multiprocessor, so two kinds of GPU may differ."""

@@ -58,7 +58,7 @@ class Landing:
                 return False
         if token < 0:
             problem = "the model's logits for this request are not finite. Try a wider spec.model.dtype."
-            table.fail(sequence.id, Code.GEN_FAILED, problem)
+            table.fail(sequence.id, Code.GEN_FAILED, problem, final=True)
             return False
         if sequence.prefilled:
             table.tell(sequence.id, sequence.end_prefill(self._now))

@@ -14,6 +14,7 @@ class Processing:
 
     def __init__(self, step: Step, slots: Slots) -> None:
         self.masks: list[Future[list[bytes]]] = []
+        """Those that are likely to be done so soon that the step may wait for them."""
         self._step = step
         self._slots = slots
         self._rows: list[tuple[Generation, int]] = []  # each with the index of its first sample
@@ -25,7 +26,8 @@ class Processing:
                 if sequence.matcher:
                     drafts = step.drafts.get(sequence, [])
                     sequence.masks = sequence.masks or sequence.matcher.start_masks(drafts)
-                    self.masks.append(sequence.masks)
+                    if not sequence.matcher.is_slow:
+                        self.masks.append(sequence.masks)
 
     def finish(self) -> LogitsProcessors:
         """A row whose masks are not done by now sits this step out."""
@@ -47,6 +49,7 @@ def _add_sample(processors: LogitsProcessors, sample: int, sequence: Generation,
     """`drafts` are those that come before this sample."""
     sampling = sequence.sampling
     processors.biases += [(sample, *entry) for entry in sampling.logit_bias.items()]
+    processors.biases += [(sample, token, LAST_RESORT) for token in sequence.suppressed_tokens]
     if len(sequence.tokens) + len(drafts) < sequence.min_length:
         processors.biases += [(sample, token, LAST_RESORT) for token in sequence.stop_tokens]
     if amounts := sequence.penalties:

@@ -46,6 +46,15 @@ class Scheduler(SequenceTable):
         due = (State.WAITING, State.RUNNING)
         return sum(len(s.tokens) - s.computed_tokens for s in prompts if s.state in due)
 
+    def decode_load(self) -> float:
+        """Returns the share of the slots or of the blocks, whichever is larger, that running sequences hold.
+
+        Those that wait for a CTX are left out, since more GENs would not help them.
+        """
+        running = self.in_states(State.RUNNING)
+        blocks = min(sum(len(each.blocks) for each in running), self.limits.blocks - self.pool.available)
+        return max(len(running) / self.limits.slots, blocks / self.limits.blocks)
+
     def admit(self, now: float) -> None:
         """Ends the waits that are past their deadlines, and admits what there is room for."""
         self.hooks.before_admissions(self, now)

@@ -37,6 +37,10 @@ class Matcher(Protocol):
     def error(self) -> str | None:
         """Once this is set it stays, and the masks mean nothing."""
 
+    @property
+    def is_slow(self) -> bool:
+        """Whether its last masks took so long that no step should wait for the next."""
+
     def start_masks(self, drafts: list[int]) -> Future[list[bytes]]:
         """Finds, in the background, what may come next, and after each draft for as long as it is allowed."""
 
@@ -104,6 +108,8 @@ class Generation(Sequence):
     max_length: int
     sampling: Sampling = field(default_factory=Sampling)
     stop_tokens: frozenset[int] = frozenset()
+    suppressed_tokens: tuple[int, ...] = ()
+    """The model's own settings rule these out."""
     min_length: int = 0
     """Until it has this many tokens, it draws no stop token."""
     prompt_length: int = 0
@@ -129,7 +135,11 @@ class Generation(Sequence):
     def __post_init__(self) -> None:
         holds_back_stops = self.min_length > len(self.tokens)
         self.has_processors = bool(
-            self.matcher or holds_back_stops or self.sampling.logit_bias or self.penalties
+            self.matcher
+            or holds_back_stops
+            or self.suppressed_tokens
+            or self.sampling.logit_bias
+            or self.penalties
         )
 
     @property

@@ -74,9 +74,9 @@ class SequenceTable:
             self._vacate(sequence)
         return True
 
-    def fail(self, sequence_id: str, code: Code, message: str) -> None:
+    def fail(self, sequence_id: str, code: Code, message: str, *, final: bool = False) -> None:
         if self.remove(sequence_id):
-            self.tell(sequence_id, Failure(code, f"{self.name}: {message}"))
+            self.tell(sequence_id, Failure(code, f"{self.name}: {message}", final=final))
 
     def preempt(self, sequence: Generation) -> None:
         """A receiver gives up its CTX, whose lease would otherwise wait on this pool."""

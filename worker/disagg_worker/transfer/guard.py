@@ -45,6 +45,8 @@ class Guard:
     ) -> None:
         self.problem: str | None = None
         """Why the connector has been switched off."""
+        self.warning: str | None = None
+        """What the connector says that it cannot do for now."""
         self._connector, self._timeout, self._wake = connector, timeout, wake
         self._blocks = cache.data.flatten(1)
         self._suffix = f"-{cache.group.heads.start}-{cache.group.heads.stop}"
@@ -134,6 +136,7 @@ class Guard:
     # On the connector's thread
 
     def _run(self) -> None:
+        self._attempt(self._heed_warning)
         while True:
             # One that is shut stays until the engine polls, and there is nothing more to ask about it.
             awaited = [entry for entry in list(self._entries.values()) if entry.access.open]
@@ -172,8 +175,13 @@ class Guard:
             self._give_up(entry, f"it raised {type(error).__name__}: {error}")
             raise
 
+    def _heed_warning(self) -> None:
+        warning = getattr(self._connector, "warning", None)
+        self.warning = warning[:500] if isinstance(warning, str) else None
+
     def _collect(self) -> None:
         if finished := dict(self._connector.poll()):
+            self._heed_warning()
             for entry in list(self._entries.values()):
                 if entry.transfer in finished and entry.access.open:
                     entry.finished = not (error := finished[entry.transfer])

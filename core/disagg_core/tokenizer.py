@@ -1,0 +1,34 @@
+"""Loading a tokenizer from the files that a worker has read, so that GEN and the router have the same one."""
+
+import re
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, AutoTokenizer
+
+from disagg_core.worker_status import FINGERPRINTED_TOKENIZER_FILES
+
+# transformers picks the tokenizer's class by the model's config too.
+TOKENIZER_FILES = (*FINGERPRINTED_TOKENIZER_FILES, "config.json", "additional_chat_templates/*.jinja")
+_IS_TOKENIZER_FILE = re.compile("|".join(re.escape(name).replace(r"\*", "[^/]+") for name in TOKENIZER_FILES))
+
+
+def load_tokenizer(files: Mapping[str, str], model_name: str) -> Any:
+    """Returns None if there is no tokenizer.json. The files are a user's, so it may raise anything."""
+    if "tokenizer.json" not in files:
+        return None
+    with tempfile.TemporaryDirectory() as folder:
+        for name in filter(_IS_TOKENIZER_FILE.fullmatch, files):
+            path = Path(folder, name)
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(files[name], "utf-8")
+        config = None
+        if "config.json" in files:  # a worker of 0.1.0 hands over none
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            config.name_or_path = model_name  # transformers corrects some models' tokenizers by their names
+        tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+    tokenizer.backend_tokenizer.no_truncation()
+    tokenizer.backend_tokenizer.no_padding()
+    return tokenizer
