@@ -19,7 +19,7 @@ ifneq ($(filter MODEL=% model=%,$(MAKEOVERRIDES)),)
 $(error Set spec.model.name in a copy of examples/smol.yaml, and give it as in `make run MANIFEST=copy.yaml`)
 endif
 
-.PHONY: run install check test test-long null-cuda lint lint-config generate push deploy e2e gpu-check bench
+.PHONY: run install check test test-long fuzz null-cuda lint lint-config generate push deploy e2e gpu-check bench
 
 run: install
 	$(BIN)/disagg up -f "$(MANIFEST)" --port "$(PORT)"
@@ -43,6 +43,9 @@ test: install
 
 test-long: install
 	DISAGG_FULL_TESTS=1 $(BIN)/python -m pytest -m long
+
+fuzz: install
+	$(BIN)/python -m tests.fuzz.fuzzer 1800
 
 null-cuda: $(CUDA_VENV)/installed
 	$(NULL_CUDA) build $(CUDA_VENV)

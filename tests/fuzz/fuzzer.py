@@ -1,0 +1,221 @@
+"""Mutates good input for the request parser, the schema check and the manifest reader.
+
+Each must give a result or its own refusal, and soon. `python -m tests.fuzz.fuzzer SECONDS [FIRST SEED]`
+runs it, and prints each distinct fault with the seed that repeats it.
+"""
+
+import contextlib
+import functools
+import itertools
+import json
+import random
+import signal
+import sys
+import time
+import traceback
+
+import yaml
+
+from disagg_core import manifest
+from disagg_core.errors import RequestError
+from disagg_core.worker_status import Identity, LoadedModel
+from disagg_operator.defaults import Defaults
+from disagg_operator.refusals import refusal
+from disagg_operator.render import children
+from disagg_router.api import bodies, tokens
+from disagg_router.api.job import prepare
+from disagg_router.api.shapes import error_body, event
+from disagg_router.grammar.references import SchemaError
+from disagg_router.grammar.schema import enforceable
+from disagg_router.text.vocabulary import Vocabulary
+from disagg_router.workers.placement import Room
+from tests.support.processes import ROOT
+from tests.support.schemas import random_schema, unruly_schema
+
+HANG_SECONDS = 5  # of CPU time
+ODD_VALUES = [
+    *(None, True, False, 0, -1, 1, 2**31, 2**63, -(10**30), 10**400, 0.5, 1e308, float("nan"), float("inf")),
+    *(
+        "",
+        " ",
+        "#",
+        "#/",
+        "#/$defs",
+        "http://[",
+        "\0",
+        "\ud800",
+        "é" * 300,
+        "$(A)",
+        "1e999",
+        "{}",
+        "[",
+        "replace",
+    ),
+    *([], {}, [[]], [{}], [None], [1, "a"], {"": {}}, {"$patch": "delete"}, {"$ref": "#"}, {"name": []}),
+]
+ODD_KEYS = [
+    "$id",
+    "id",
+    "$ref",
+    "$anchor",
+    "$schema",
+    "$patch",
+    "name",
+    "type",
+    "env",
+    "limits",
+    "requests",
+    "",
+]
+ODD_BYTES = [
+    *b'" \\ { } [ ] , : \n \t - # & * ! | > % ? \0 \xff \xef\xbb\xbf \\u \\ud800 1e999 0x 0o 1:1 = ~'.split(
+        b" "
+    ),
+    *(b"&a ", b"*a ", b"<<: ", b"<<: *a\n", b"---\n", b"9" * 5000, b"[" * 500),
+    *(b"!!%b " % tag for tag in b"int float bool binary set omap pairs timestamp null str seq map".split()),
+]
+
+
+def mutated(value, chance):
+    """Returns a copy with one change somewhere in it."""
+    if isinstance(value, dict) and value and chance.random() < 0.85:
+        key = chance.choice(list(value))
+        match chance.randrange(12):
+            case 0:
+                return {other: each for other, each in value.items() if other != key}
+            case 1:
+                return value | {chance.choice(ODD_KEYS): chance.choice([value[key], *ODD_VALUES])}
+        return value | {key: mutated(value[key], chance)}
+    if isinstance(value, list) and value and chance.random() < 0.85:
+        index = chance.randrange(len(value))
+        return [*value[:index], mutated(value[index], chance), *value[index + chance.randrange(2) :]]
+    return chance.choice([*ODD_VALUES, [value], {"a": value}])
+
+
+def garbled(value, write, chance):
+    for _ in range(chance.randint(0, 3)):
+        value = mutated(value, chance)
+    data = write(value).encode()
+    while chance.random() < 0.3:
+        starts = [index + 1 for index, byte in enumerate(data) if byte in b" \n"] or [0]
+        place = chance.choice([chance.choice(starts), chance.randint(0, len(data))])
+        data = data[:place] + chance.choice(ODD_BYTES) + data[place + chance.randint(0, 2) :]
+    return data
+
+
+@functools.cache
+def served():
+    identity = Identity(weights="", config="", tokenizer="", dtype="", block_size=16, kv_layout=1)
+    model = LoadedModel(
+        name="m", identity=identity, device="", vocab_size=300, max_length=4096, eos_tokens=[1]
+    )
+    return Vocabulary.load({}, "m", 300), Room(model, 4096, 4096)
+
+
+def request(chance):
+    schema = unruly_schema(chance)
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema, "strict": True}}]
+    call = {"id": "a", "function": {"name": "f", "arguments": '{"a": [1]}'}}
+    messages = [
+        {"role": "user", "content": [{"type": "text", "text": "hi"}]},
+        {"role": "assistant", "tool_calls": [call], "reasoning": "so"},
+        {"role": "tool", "content": "1"},
+    ]
+    sampling = {"temperature": 1, "n": 2, "seed": 1, "logit_bias": {"5": 1}, "stop": ["a"], "max_tokens": 5}
+    shape = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+    outputs = chance.choice([{"json": json.dumps(schema)}, {"choice": ["a"]}, {"regex": "a"}])
+    named = {"type": "function", "function": {"name": "f"}}
+    kind, work, body = chance.choice(
+        [
+            (bodies.CompletionBody, prepare, sampling | {"prompt": ["a", [5]], "echo": True, "logprobs": 1}),
+            (bodies.CompletionBody, prepare, {"prompt": "a", "structured_outputs": outputs}),
+            (
+                bodies.ChatBody,
+                prepare,
+                sampling | {"messages": messages, "tools": tools, "tool_choice": named},
+            ),
+            (
+                bodies.ChatBody,
+                prepare,
+                {"messages": messages, "response_format": shape, "chat_template_kwargs": {"a": 1}},
+            ),
+            (
+                bodies.TokenizeBody,
+                tokens.tokenize,
+                {"messages": messages, "tools": tools, "return_token_strs": True},
+            ),
+            (bodies.DetokenizeBody, tokens.detokenize, {"tokens": [5, 299]}),
+        ]
+    )
+    raw = garbled(body, json.dumps, chance)
+    try:
+        work(kind.parse(raw), *served())
+    except RequestError as error:
+        event(error_body(error))
+
+
+def schema(chance):
+    given = chance.choice([random_schema, unruly_schema])(chance)
+    for _ in range(chance.randint(1, 4)):
+        given = mutated(given, chance)
+    with contextlib.suppress(SchemaError):
+        json.dumps(enforceable(given))
+
+
+@functools.cache
+def examples():
+    documents = (
+        each for path in sorted(ROOT.glob("examples/*.yaml")) for each in yaml.safe_load_all(path.read_text())
+    )
+    return [each for each in documents if each["kind"] == "DisaggDeployment"]
+
+
+def deployment(chance):
+    source = garbled(chance.choice(examples()), yaml.safe_dump, chance)
+    with contextlib.suppress(manifest.ManifestError):
+        for each in manifest.load(source):
+            if not refusal(each.spec, "default", Defaults()):
+                yaml.safe_dump_all(children(each, Defaults()))
+
+
+TARGETS = (request, schema, deployment)
+
+
+class Hang(BaseException):
+    pass
+
+
+def _raise_hang(*_):
+    raise Hang
+
+
+def fault_at(seed):
+    """Returns the traceback of a crash or a hang, or None."""
+    served()
+    signal.signal(signal.SIGPROF, _raise_hang)
+    signal.setitimer(signal.ITIMER_PROF, HANG_SECONDS)
+    try:
+        TARGETS[seed % len(TARGETS)](random.Random(seed))
+    except (Exception, Hang):
+        return traceback.format_exc(limit=-3)
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+    return None
+
+
+def main(seconds, first_seed=0):
+    deadline, places = time.monotonic() + seconds, set()
+    for seed in itertools.count(first_seed):
+        if time.monotonic() > deadline:
+            break
+        if (fault := fault_at(seed)) and (
+            place := str([line for line in fault.splitlines() if "File " in line])
+        ) not in places:
+            places.add(place)
+            print(f"Seed {seed}: {fault:.1500}", flush=True)
+    print(f"{seed - first_seed} inputs, {len(places)} distinct faults.")
+    return bool(places)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))
