@@ -60,20 +60,20 @@ def at_the_limits(folder: Path) -> Iterator[Case]:
         return Case(name, [body], path, **options)
 
     nested = functools.reduce(lambda inner, _: {"items": inner}, range(190), {})
-    arguments = json.dumps([{}] * 250_000)
+    arguments = json.dumps([{}] * 125_000)
     calls = [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}] * 8}]
     ambiguous = constrained(grammar=costly.AMBIGUOUS_GRAMMAR) | {"logit_bias": costly.long_tokens(folder)}
-    yield one("a header of 32 MiB", completion(), headers={"X-Large": "a" * 32 * MEBIBYTE})
+    yield one("32 MiB of headers", completion(), headers={f"X-{n}": "a" * 2**15 for n in range(1024)})
     yield one("an X-Request-Id of 60,000 characters", completion(), headers={"X-Request-Id": "a" * 60_000})
     yield one("a body of 80 MiB", completion(user="a" * 80 * MEBIBYTE))
     yield one("a schema 190 levels deep", constrained(json=nested))
     yield one("2 million empty objects", completion(metadata=[{}] * 2_000_000))
-    yield one("299,000 keys", completion(metadata=dict.fromkeys(map(str, range(299_000)), 0.5)))
+    yield one("149,000 keys", completion(metadata=dict.fromkeys(map(str, range(149_000)), 0.5)))
     yield one("1.4 million short strings", completion(metadata=["ab"] * 1_350_000))
-    yield one("2 million objects in tool calls' arguments", chat(calls))
+    yield one("a million objects in tool calls' arguments", chat(calls))
     yield one("a chat of 8 MB", costly.chat_of(8_000_000))
     yield one("a prompt of 600,000 emoji", completion("🙂" * 600_000))
-    yield one("a prompt of 2 million spaces", completion(" " * 2_000_000, max_tokens=costly.LENGTH))
+    yield one("a prompt of 1.5 million spaces", completion(" " * 1_570_000, max_tokens=costly.LENGTH))
     yield one("a prompt that just fails to fit", completion("many words " * 65_600))
     yield one("128 prompts of 10,000 tokens, the last one bad", completion([[300] * 10_000] * 127 + [[-1]]))
     yield one("n: 128", completion(n=128, max_tokens=64))
@@ -87,7 +87,7 @@ def at_the_limits(folder: Path) -> Iterator[Case]:
     yield one(
         "1,024 biases and stop tokens, n: 128", completion(n=128, max_tokens=16, min_tokens=16, **biases)
     )
-    yield one("200,000 bad biases", completion(logit_bias=dict.fromkeys(range(-200_000, 0), "x")))
+    yield one("140,000 bad biases", completion(logit_bias=dict.fromkeys(range(-140_000, 0), "x")))
     yield one(
         "echo with 20 logprobs on 128 long prompts",
         completion([[300] * 10_000] * 128, echo=True, logprobs=20),
@@ -118,8 +118,8 @@ def at_the_limits(folder: Path) -> Iterator[Case]:
         "100 schemas of 5,000 properties at once",
         [constrained(json=costly.wide_schema(seed)) for seed in range(100)],
     )
-    padded = chat([HELLO[0] | {"more": [{}] * 290_000}], max_tokens=100, ignore_eos=True)
-    yield Case("100 chats with 290,000 objects each at once", [padded] * 100)
+    padded = chat([HELLO[0] | {"more": [{}] * 140_000}], max_tokens=100, ignore_eos=True)
+    yield Case("100 chats with 140,000 objects each at once", [padded] * 100)
     yield Case("100 requests with n: 128 at once", [completion(n=128)] * 100)
 
 

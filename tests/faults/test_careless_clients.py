@@ -50,7 +50,7 @@ def test_an_ambiguous_grammar_spends_its_own_budget_while_other_grammars_go_on(s
     assert "CPU time" in answer.error["message"]
 
 
-JUNK = dict.fromkeys(map(str, range(-200_000, 0)), "x")
+JUNK = dict.fromkeys(map(str, range(-140_000, 0)), "x")
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ JUNK = dict.fromkeys(map(str, range(-200_000, 0)), "x")
         (None, constrained(json=json.dumps({"anyOf": [{}] * 1_000_000})), 400, "objects, arrays and keys"),
         (None, constrained(json={"anyOf": [True] * 1_000_000}), 400, "65536 subschemas"),
         (None, costly.chat_of(8_000_000), 400, "maximum context length is 131072"),
-        (None, costly.chat_of(2_000_000), 400, "maximum context length is 131072"),
+        (None, costly.chat_of(1_500_000), 400, "maximum context length is 131072"),
         (None, greedy([[5] * 10_000] * 128, 0, echo=True, logprobs=20), 400, "at most 600000 logprobs"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -5,7 +5,7 @@ from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWa
 
 from disagg_worker.model import sampler
 from disagg_worker.model.slots import Slots
-from disagg_worker.plan import LogitsProcessors, SamplerSettings
+from disagg_worker.plan import Biases, LogitsProcessors, SamplerSettings
 
 LOGITS = torch.randn(40, generator=torch.Generator().manual_seed(0)) * 1.5
 DRAWS = 20_000
@@ -96,7 +96,9 @@ def test_extreme_options_give_the_best_token(sample, options):
 
 
 def test_a_bias_moves_the_choice_and_leaves_the_logprobs_the_models_own(sample):
-    result = sample(LOGITS[None], [SamplerSettings(logprobs=2)], [0], LogitsProcessors(biases=[(0, 3, 100)]))
+    result = sample(
+        LOGITS[None], [SamplerSettings(logprobs=2)], [0], LogitsProcessors(biases=[(0, Biases.of({3: 100}))])
+    )
     expected = LOGITS.log_softmax(-1)
     assert result.tokens == [3]
     [ids], [values] = result.logprobs

@@ -52,6 +52,15 @@ class Plan:
     """Each line has an index in `tokens`, and the prompt token after it, whose logprob is wanted."""
 
 
+class Biases(NamedTuple):
+    tokens: Ints
+    amounts: NDArray[np.float32]
+
+    @classmethod
+    def of(cls, amounts: dict[int, float]) -> "Biases":
+        return cls(np.fromiter(amounts, np.int64), np.fromiter(amounts.values(), np.float32))
+
+
 class Penalties(NamedTuple):
     sample: int
     tokens: NDArray[np.int64]
@@ -71,8 +80,7 @@ class LogitsProcessors:
     its index among those of the step.
     """
 
-    biases: list[tuple[int, int, float]] = field(default_factory=list)
-    """Each has a sample, a token and a bias."""
+    biases: list[tuple[int, Biases]] = field(default_factory=list)
     penalties: list[Penalties] = field(default_factory=list)
     masks: dict[int, bytes] = field(default_factory=dict)
     """A sample's mask has a bit for each token, lowest first, which is set if the token is allowed."""

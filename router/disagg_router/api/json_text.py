@@ -5,7 +5,7 @@ from typing import Any
 
 import pydantic_core
 
-MAX_STRUCTURE = 300_000
+MAX_STRUCTURE = 150_000
 """The most objects, arrays and keys."""
 MAX_VALUES = 1_500_000
 _NOT_MARKS = bytes(set(range(256)) - set(b'"{[:,'))
@@ -13,7 +13,7 @@ _STRING = re.compile(rb'"[^"]*"')
 _LONE_SURROGATE = re.compile(
     rb"\\ud[89ab][0-9a-f]{2}(?!\\ud[c-f])|\\ud[c-f][0-9a-f]{2}(?<!\\ud[89ab]..\\ud...)", re.IGNORECASE
 )
-_PIECE_BYTES = 2**18  # other threads run between two pieces
+_PIECE_BYTES = 2**14  # other threads run between two pieces
 
 
 class TooManyItems(ValueError):

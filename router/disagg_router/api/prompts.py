@@ -3,7 +3,7 @@
 from disagg_core.errors import Code, RequestError
 from disagg_router.text.vocabulary import Vocabulary
 
-CHARACTERS_PER_TOKEN = 16  # prose has about 4, and code with deep indents 10
+CHARACTERS_PER_TOKEN = 12  # prose has about 4, and code with deep indents 10
 ALWAYS_ALLOWED_CHARACTERS = 2**20
 _PIECE_CHARACTERS = 2**15
 

@@ -61,14 +61,19 @@ class Shapes:
         self._begun: set[int] = set()
 
     def response(self, deltas: list[Delta], choices: Sequence[Choice]) -> bytes:
-        """Encodes a choice at a time: one call for them all would hold the interpreter throughout."""
+        """Empties `deltas` as it encodes a choice at a time. All at once would hold the interpreter."""
         by_choice: list[list[Delta]] = [[] for _ in choices]
         for delta in deltas:
             by_choice[delta.choice].append(delta)
+        deltas.clear()
         kind = "chat.completion" if self._job.chat else "text_completion"
         rest = to_json(self._head | {"object": kind, "usage": usage(self._job, choices)})
-        shaped = b",".join(to_json(self._choice(own, streamed=False)) for own in by_choice)
-        return b'%b,"choices":[%b]}' % (rest[:-1], shaped)
+        body = bytearray(rest[:-1] + b',"choices":[')
+        for own in by_choice:
+            body += to_json(self._choice(own, streamed=False)) + b","
+            own.clear()
+        body[-1:] = b"]}"
+        return bytes(body)
 
     def events(self, deltas: list[Delta]) -> bytes:
         return b"".join(event(chunk) for chunk in map(self._delta_chunk, deltas) if chunk)

@@ -15,8 +15,9 @@ def apply(processors: LogitsProcessors, logits: Tensor) -> Tensor:
     """Returns new scores, and leaves the logits as they are."""
     scores = logits.clone(memory_format=torch.contiguous_format)
     if processors.biases:
-        rows, tokens, biases = (_on(scores, column) for column in zip(*processors.biases, strict=True))
-        scores.index_put_((rows, tokens), biases.float(), accumulate=True)
+        places = np.concatenate([row * scores.shape[1] + each.tokens for row, each in processors.biases])
+        amounts = np.concatenate([each.amounts for _, each in processors.biases])
+        scores.view(-1).index_add_(0, _on(scores, places), _on(scores, amounts))
     if processors.penalties:
         _penalise(scores, processors.penalties)
     if masks := processors.masks:

@@ -2,7 +2,7 @@
 
 from concurrent.futures import Future
 
-from disagg_worker.plan import LAST_RESORT, LogitsProcessors, Penalties
+from disagg_worker.plan import LogitsProcessors, Penalties
 from disagg_worker.scheduling.sequence import Generation
 from disagg_worker.scheduling.slots import Slots
 from disagg_worker.scheduling.step import Step
@@ -48,10 +48,9 @@ class Processing:
 def _add_sample(processors: LogitsProcessors, sample: int, sequence: Generation, drafts: list[int]) -> None:
     """`drafts` are those that come before this sample."""
     sampling = sequence.sampling
-    processors.biases += [(sample, *entry) for entry in sampling.logit_bias.items()]
-    processors.biases += [(sample, token, LAST_RESORT) for token in sequence.suppressed_tokens]
-    if len(sequence.tokens) + len(drafts) < sequence.min_length:
-        processors.biases += [(sample, token, LAST_RESORT) for token in sequence.stop_tokens]
+    is_too_short = len(sequence.tokens) + len(drafts) < sequence.min_length
+    if biases := sequence.early_biases if is_too_short else sequence.biases:
+        processors.biases.append((sample, biases))
     if amounts := sequence.penalties:
         known = sequence.token_counts or TokenCounts.of(
             sequence.tokens, sequence.prompt_length, with_prompt=sampling.repetition_penalty != 1

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from typing import Protocol
 
 from disagg_core.wire import Peer, Prefilled, Sampling, digest
-from disagg_worker.plan import SamplerSettings
+from disagg_worker.plan import LAST_RESORT, Biases, SamplerSettings
 from disagg_worker.scheduling.drafter import Drafter
 from disagg_worker.scheduling.token_counts import TokenCounts
 
@@ -129,18 +129,19 @@ class Generation(Sequence):
     """How many of `blocks` are cached here, read or being read."""
     remote: Prefilled | None = None
     """What the prefill took on CTX, which comes with the last offer."""
+    biases: Biases | None = field(init=False)
+    early_biases: Biases | None = field(init=False)
+    """These hold the stop tokens back too, until it has `min_length` tokens."""
     has_processors: bool = field(init=False)
     """Whether anything changes its logits before a draw."""
 
     def __post_init__(self) -> None:
-        holds_back_stops = self.min_length > len(self.tokens)
-        self.has_processors = bool(
-            self.matcher
-            or holds_back_stops
-            or self.suppressed_tokens
-            or self.sampling.logit_bias
-            or self.penalties
-        )
+        amounts = self.sampling.logit_bias | dict.fromkeys(self.suppressed_tokens, LAST_RESORT)
+        self.biases = self.early_biases = Biases.of(amounts) if amounts else None
+        if self.min_length > len(self.tokens):
+            held_back = {token: amounts.get(token, 0) + LAST_RESORT for token in self.stop_tokens}
+            self.early_biases = Biases.of(amounts | held_back)
+        self.has_processors = bool(self.matcher or self.early_biases or self.penalties)
 
     @property
     def reusable_tokens(self) -> int:
