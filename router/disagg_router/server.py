@@ -22,7 +22,7 @@ from disagg_router.workers.pool import Pool
 
 _KEEP_ALIVE_SECONDS = 620  # longer than clients and proxies keep an idle connection, so they close it first
 _QUIET_SECONDS = 0.5
-_SWITCH_SECONDS = 0.001  # beside a busy thread, the event loop waits this long after each system call
+_SWITCH_SECONDS = 0.0002  # beside a busy thread, the event loop waits this long after each system call
 
 
 class _Server(uvicorn.Server):
