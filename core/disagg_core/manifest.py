@@ -65,9 +65,10 @@ class _Loader(yaml.SafeLoader):
 
 
 # JSON has no dates, bytes or sets.
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: loader.construct_yaml_str(node))
-_Loader.add_constructor("tag:yaml.org,2002:binary", lambda loader, node: loader.construct_yaml_str(node))
-_Loader.add_constructor("tag:yaml.org,2002:set", lambda loader, node: loader.construct_yaml_map(node))
+for _tag, _instead in {"timestamp": "str", "binary": "str", "set": "map"}.items():
+    _Loader.add_constructor(
+        f"tag:yaml.org,2002:{_tag}", _Loader.yaml_constructors[f"tag:yaml.org,2002:{_instead}"]
+    )
 
 
 def load(source: bytes) -> list[DisaggDeployment]:

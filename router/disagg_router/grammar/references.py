@@ -27,7 +27,7 @@ def dialect_of(root: Any) -> referencing.Specification[Any]:
         own = draft.id_of(schema)
         return own if isinstance(own, str) and not own.startswith("#") else None
 
-    return referencing.Specification(
+    return referencing.Specification(  # type: ignore[call-arg]
         name=draft.name,
         id_of=id_of,
         subresources_of=draft.subresources_of,
