@@ -15,6 +15,8 @@ from disagg_core.errors import Code
 
 HEARTBEAT_SECONDS = 0.2
 MAX_LOGPROBS = 20
+MAX_PARSER_ITEMS = 20_000
+"""The most ways on that a grammar may have at one place. Each optional property of a schema takes four."""
 
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**63)]

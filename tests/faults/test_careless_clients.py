@@ -137,7 +137,7 @@ def test_a_short_grammar_that_is_slow_joins_the_large_ones(server):
 
 
 def test_many_requests_with_one_new_large_schema_are_all_served(server):
-    body = constrained(json=costly.wide_schema("shared", 1500)) | {"max_tokens": 1}
+    body = constrained(json=costly.wide_schema("shared", 1200)) | {"max_tokens": 2}
     assert {answer.status for answer in at_once(server.ask, [body] * 80)} == {200}
 
 

@@ -36,7 +36,7 @@ def answer_constraint(shape: ResponseFormat, outputs: StructuredOutputs | None) 
     if outputs.regex is not None:
         return Constraint(param, "regex", outputs.regex)
     if outputs.choice is not None:
-        # As one terminal. A rule would be an item for each option, and the parser takes only 2,000.
+        # As one terminal. A rule would cost the parser an item for each option.
         _check_length(len(outputs.choice), param)
         options = "|".join(json.dumps(option, ensure_ascii=False) for option in outputs.choice)
         return Constraint(param, "lark", f"start: CHOICE\nCHOICE: {options}")

@@ -18,6 +18,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper,
 from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
 from disagg_core import process
+from disagg_core.wire import MAX_PARSER_ITEMS
 
 _MEMORY_BYTES = 2**30
 # Where llguidance quotes a grammar, it is one that the router wrote and the client has never seen.
@@ -47,9 +48,8 @@ def compiled(syntax: str, text: str, vocab_size: int) -> str:
             raise ValueError("this is Lark, and the grammar must be GBNF, with a rule `root ::= ...`.")
         syntax, text = "lark", gbnf_to_lark(text)
     grammar = grammar_from(syntax, text)  # type: ignore[arg-type]
-    matcher = LLMatcher(
-        _tokenizer(vocab_size), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False)
-    )
+    limits = LLParserLimits(max_items_in_row=MAX_PARSER_ITEMS, verbose_errors=False)
+    matcher = LLMatcher(_tokenizer(vocab_size), grammar, log_level=0, limits=limits)
     if problems := [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings():
         if "coerce_one_of" in problems[0]:  # an option that no client may set
             raise ValueError("oneOf cannot be enforced where its branches may overlap. Use anyOf.")

@@ -8,10 +8,11 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from disagg_core.wire import Generate
+from disagg_core.wire import MAX_PARSER_ITEMS, Generate
 from disagg_worker.engine.grammar_budget import OVER_BUDGET, Account, Accounts
 
-_LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error quotes the output
+# A verbose error quotes the output.
+_LIMITS = LLParserLimits(max_items_in_row=MAX_PARSER_ITEMS, verbose_errors=False)
 _KEPT_GRAMMARS = 16
 _LARGE_GRAMMAR = 32 * 1024  # characters, which are slow to compile
 _LONGEST_ERROR = 500
