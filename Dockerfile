@@ -28,13 +28,15 @@ ARG PIP_CERT PIP_FIND_LINKS
 RUN apt-get -qq update \
  && apt-get -qq install -y --no-install-recommends gcc libc6-dev $(test -e /usr/bin/python3 && echo python3-dev) >/dev/null \
  && rm -rf /var/lib/apt/lists/*
-# cuda or cpu
+# cuda, cpu, or a CUDA build of torch by its name, such as cu126
 ARG DEVICE=cuda
 RUN /build/install-dependencies /build "$DEVICE" worker
 COPY --from=wheel /wheel /build/wheel
 RUN pip install --quiet --no-deps /build/wheel/*.whl
 # The root filesystem is read-only in a pod, and /tmp is a volume.
 ENV HOME=/tmp TRITON_CACHE_DIR=/tmp/triton HF_HOME=/tmp/huggingface NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver here, and tells the loader nothing of it.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 65532
 CMD ["python", "-m", "disagg_worker"]
 

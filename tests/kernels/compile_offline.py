@@ -1,19 +1,22 @@
 """Compiles exactly what the back end would launch, for a GPU that is not there. Prints lines of JSON."""
 
+import dataclasses
 import json
 import re
 import subprocess
 import sys
 import tempfile
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from disagg_worker.kernels.interface import HeadNorm
+from disagg_worker.kernels.interface import AttentionShape, HeadNorm
 from disagg_worker.kernels.triton.backend import TritonBackend
+from disagg_worker.plan import LogitsProcessors
 from tests.support.kernels import batch_of, empty_cache, scattered
 
 # Between them, these use every entry of the attention kernels' tile tables.
@@ -35,11 +38,18 @@ def launches(dtype, heads, kv_heads, size, hidden, normed):
     backend.rms_norm(x, x[0], 1e-5)
     backend.rms_norm(x, x[0], 1e-5, x)
     backend.silu_mul(x)
-    batch = batch_of(scattered([(5, 1), (0, 2)], 16), 16, "cpu")
+    partitioner = backend.partitioner(AttentionShape(heads, kv_heads, size, dtype))
+    batch = batch_of(scattered([(5, 1), (0, 2)], 16), 16, "cpu", partitioner)
     cache = empty_cache(2, kv_heads, size, 16, dtype).by_layer()[1]
     qkv, rope = x.new_empty(3, heads + 2 * kv_heads, size), torch.empty(8, 2, size // 2)
     query = backend.rope_and_write(qkv, cache, batch, rope, HeadNorm(x[0], x[1], 1e-6) if normed else None)
     backend.attention(query, cache, batch)
+    backend.attention(query, cache, dataclasses.replace(batch, decode_only=True))
+    logits = x.new_empty(1, 151936)
+    tokens = backend.sample(
+        logits, np.zeros((1, 4), np.float32), np.zeros((1, 2), np.int32), LogitsProcessors()
+    )
+    backend.logprobs(logits, tokens, 2)
     return found
 
 
@@ -74,6 +84,9 @@ if __name__ == "__main__":
                 "shape": name,
                 "kernel": launch.kernel.__name__,
                 "half": shape[0].itemsize == 2,
+                "queries": launch.options.get("QUERIES"),
+                "keys": launch.options.get("KEYS"),
+                "head_size": shape[3],
                 "shared": compiled.metadata.shared,
                 "tensor_cores": "mma" in compiled.asm["ptx"],
                 "wide_loads": bool(re.search(r"ld\.global\.v4\.b32|cp\.async\.cg", compiled.asm["ptx"])),

@@ -1,14 +1,13 @@
-"""The Triton kernels under Triton's interpreter, whose bfloat16 is broken."""
+"""The Triton kernels under Triton's interpreter, which multiplies bfloat16 wrongly."""
 
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
+
 from disagg_worker.kernels.triton.backend import TritonBackend
-from tests.support.engine import Stepper, load
 from tests.support.kernels import check_attention, check_pointwise
-from tests.support.models import Reference, prompt_of, write_tiny_model
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 BACKEND = TritonBackend(processors=24)
@@ -40,8 +39,16 @@ def test_decode_matches_torch_however_it_is_split(processors):
     check_attention(TritonBackend(processors), "cpu", torch.float32, [(700, 1), (63, 1)], 20, 1, 16)
 
 
-def test_a_tiny_model_is_exact_on_the_kernels(tmp_path):
-    folder = write_tiny_model(tmp_path, "qwen3", head_dim=32)
-    prompts, reference = [prompt_of(length) for length in (1, 16, 37)], Reference(folder)
-    outputs = Stepper(load(folder, TritonBackend(processors=2))).generate(prompts, 4)
-    reference.assert_all_exact(prompts, outputs, 4)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_drafts_and_prompts_on_long_prefixes_match_torch_when_they_are_split(dtype):
+    spans = [(3, 1), (600, 1), (510, 5), (1023, 2), (1030, 37)]
+    check_attention(TritonBackend(132), "cpu", dtype, spans, 6, 2, 16)
+
+
+def test_a_row_of_more_pieces_than_are_merged_at_once_matches_torch():
+    check_attention(TritonBackend(132), "cpu", torch.float16, [(9000, 1)], 2, 1, 16)
+
+
+def test_programs_that_take_several_pieces_each_match_torch():
+    spans = [(20, 1)] * 12 + [(0, 17)] * 8
+    check_attention(TritonBackend(1), "cpu", torch.float16, spans, 4, 2, 16)

@@ -4,7 +4,6 @@ import sys
 import pytest
 
 from disagg_worker.model.config import read_config
-from disagg_worker.model.graphs import batch_buckets
 from tests.support.engine import Stepper, load
 from tests.support.models import FAMILIES, Reference, prompt_of, write_tiny_model
 
@@ -70,21 +69,3 @@ def test_preempted_sequences_are_exact(tiny, backend, reference):
     stepper, prompts = Stepper(load(tiny, backend), blocks=10), [prompt_of(20, seed) for seed in range(8)]
     reference.assert_all_exact(prompts, stepper.generate(prompts, 90), 90)
     assert stepper.scheduler.counters.preemptions > 0
-
-
-def test_padded_replays_over_fixed_buffers_are_exact(tiny, backend, reference):
-    """What a CUDA graph does: the step that was set up once runs again on whatever the buffers now hold."""
-    replays = []
-
-    def capture(step):
-        return lambda: replays.append(step) or step()
-
-    prompts = [prompt_of(length) for length in (1, 9, 16, 30, 47)]
-    reference.assert_all_exact(
-        prompts, Stepper(load(tiny, backend), capture=capture).generate(prompts, 20), 20
-    )
-    assert len(set(replays)) > 1
-
-
-def test_buckets_reach_the_largest_batch():
-    assert batch_buckets(20) == [1, 2, 3, 4, 6, 8, 12, 16, 20]

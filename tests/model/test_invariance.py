@@ -31,8 +31,8 @@ def alone(model):
 
 @pytest.mark.parametrize(
     "setup",
-    [{"chunk": 512}, {"chunk": 7}, {"block_size": 5}, {"capture": lambda step: step}],
-    ids=["batched", "chunked", "other blocks", "padded"],
+    [{"chunk": 512}, {"chunk": 7}, {"block_size": 5}],
+    ids=["batched", "chunked", "other blocks"],
 )
 def test_logprobs_are_identical_however_the_steps_are_cut(model, alone, setup):
     assert Stepper(model, blocks=256, **setup).answers(PROMPTS, COUNT, **OPTIONS) == alone

@@ -11,9 +11,7 @@ FEW = dict.fromkeys((7, 8, 9), 30.0)  # so that n-grams recur, and drafts are bo
 PROMPTS = [prompt_of(length) for length in (1, 15, 16, 40)]
 
 
-@pytest.mark.parametrize(
-    "setup", [{}, {"blocks": 12}, {"capture": lambda step: step}], ids=["eager", "preempted", "replayed"]
-)
+@pytest.mark.parametrize("setup", [{}, {"blocks": 12}], ids=["eager", "preempted"])
 @pytest.mark.parametrize(
     "options",
     [
@@ -45,3 +43,11 @@ def test_drafts_grow_while_they_are_right_and_stop_while_they_are_wrong():
     tokens += [50, 51, 52]
     drafter.learn(len(drafter.propose(tokens, 99)), 0)
     assert drafter.propose([*tokens, 70, 71, 72], 99) == []
+
+
+def test_a_step_with_more_samples_than_are_drawn_at_once_gives_the_same_answers(tiny):
+    options = {"temperature": 1.5, "seed": 3, "logit_bias": FEW, "frequency_penalty": 0.1}
+    in_parts = Stepper(load(tiny), drafts=5)
+    in_parts.runner.sampled_at_once = 3
+    assert in_parts.answers(PROMPTS, 60, **options) == Stepper(load(tiny)).answers(PROMPTS, 60, **options)
+    assert in_parts.scheduler.counters.accepted_draft_tokens > 0

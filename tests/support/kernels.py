@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from disagg_worker.kernels.interface import HeadNorm
+from disagg_worker.kernels.interface import AttentionShape, HeadNorm
 from disagg_worker.kernels.kv_cache import KVCache, KVGroup
 from disagg_worker.kernels.reference.backend import ReferenceBackend
 from disagg_worker.model.inputs import Inputs, Layout
 from disagg_worker.model.slots import Slots
-from disagg_worker.plan import Plan, SamplerSettings
+from disagg_worker.plan import LAST_RESORT, Biases, LogitsProcessors, Penalties, Plan, SamplerSettings
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 6e-3, torch.bfloat16: 5e-2}
 REFERENCE = ReferenceBackend()
@@ -91,12 +91,12 @@ def plan_of(spans, samples=0):
     )
 
 
-def batch_of(spans, block_size, device):
+def batch_of(spans, block_size, device, partitioner=None):
     plan = plan_of(spans)
     slots = Slots(len(spans), max(len(span.blocks) for span in spans), torch.device(device))
     slots.update_host(plan)
     slots.update_device(plan)
-    inputs = Inputs(slots, len(spans), len(plan.tokens), block_size)
+    inputs = Inputs(slots, len(spans), len(plan.tokens), block_size, partitioner, padding_block=0)
     return inputs.load(inputs.pack(Layout.of(plan)))
 
 
@@ -122,7 +122,8 @@ def check_attention(backend, device, dtype, spans, heads, kv_heads, size, block_
     scales = [backend.pack_vector((1 + 0.2 * torch.randn(size)).to(device, dtype)) for _ in "qk"]
 
     def attend(backend, qkv, cache, scales):
-        batch, layer = batch_of(spans, block_size, qkv.device), cache.by_layer()[1]
+        partitioner = backend.partitioner(AttentionShape(heads, kv_heads, size, qkv.dtype))
+        batch, layer = batch_of(spans, block_size, qkv.device, partitioner), cache.by_layer()[1]
         norm = HeadNorm(*scales, 1e-6) if normed else None
         return backend.attention(
             backend.rope_and_write(qkv, layer, batch, rope.to(qkv.device), norm), layer, batch
@@ -135,23 +136,47 @@ def check_attention(backend, device, dtype, spans, heads, kv_heads, size, block_
     assert_close(cache.data.view(dtype), their_cache.data.view(torch.float32), dtype)
 
 
-def check_sampling(backend, vocabulary):
-    """Every mix of filters draws the reference's token, from scores with ties, masks and broken rows."""
-    chance, rows = random.Random(vocabulary), 96
+def _processors(chance, rows, vocabulary):
+    """Gives about half of the rows from the ninth on a bias, a penalty or a mask, or several of them."""
+
+    def some_tokens():
+        return chance.sample(range(vocabulary), chance.randint(1, max(1, vocabulary // 2)))
+
+    processors = LogitsProcessors()
+    for row in range(8, rows):
+        if chance.random() < 0.2:
+            amounts = {token: chance.choice([-2.5, 1, 4, LAST_RESORT]) for token in some_tokens()}
+            processors.biases.append((row, Biases.of(amounts)))
+        if chance.random() < 0.2:
+            tokens = np.array(some_tokens())
+            counts = np.array([chance.randint(0, 3) for _ in tokens])
+            processors.penalties.append(Penalties(row, tokens, counts, 1.25, -1.5, 0.5))
+        if chance.random() < 0.2:
+            allowed = np.isin(np.arange(vocabulary), [0, *some_tokens()])
+            processors.masks[row] = np.packbits(allowed, bitorder="little").tobytes()
+    return processors
+
+
+def check_sampling(backend, vocabulary, device="cpu", dtype=torch.float32, rows=96):
+    """Every mix of filters and processors draws the reference's token, with ties and broken rows too."""
+    chance = random.Random(vocabulary)
     torch.manual_seed(vocabulary)
     scores = torch.randn(rows, vocabulary) * 3
     scores[::3] = scores[::3].round()
     scores[1::4, 1:][torch.rand(rows // 4, vocabulary - 1) < 0.7] = -torch.inf
     scores[5, -1], scores[6], scores[7, 0] = torch.nan, -torch.inf, torch.inf
+    logits = scores.to(device, dtype)
+    scores = _exact_copy(logits)
     choices = [(0, 0.3, 1, 1, 2.5), (0, 0, 0.05, 1), (1, 1, 0.9, 0.31, 0), (0, 0, 1, 7, 2**31 - 1)]
     settings = np.array([[chance.choice(each) for each in choices] for _ in range(rows)], np.float32)
     keys = np.array([[chance.getrandbits(32) for _ in "ab"] for _ in range(rows)], np.uint32).view(np.int32)
-    tokens = backend.sample(scores, settings, keys)
-    assert tokens.tolist() == REFERENCE.sample(scores, settings, keys).tolist()
+    processors = _processors(chance, rows, vocabulary)
+    tokens = backend.sample(logits, settings, keys, processors)
+    assert tokens.tolist() == REFERENCE.sample(scores, settings, keys, processors).tolist()
     assert tokens[5:8].tolist() == [-1] * 3
     for alternatives in (0, min(20, vocabulary)):
-        ids, values = backend.logprobs(scores, tokens, alternatives)
-        assert_close(values, REFERENCE.logprobs(scores, tokens, alternatives)[1], torch.float32)
+        ids, values = (each.cpu() for each in backend.logprobs(logits, tokens, alternatives))
+        assert_close(values, REFERENCE.logprobs(scores, tokens.cpu(), alternatives)[1], torch.float32)
         expected = scores[8:].log_softmax(-1).clamp(min=-9999).gather(1, ids[8:])
         assert_close(values[8:], expected, torch.float32)
         assert all(len(set(line[1:])) == alternatives for line in ids.tolist())

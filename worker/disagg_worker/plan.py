@@ -88,6 +88,15 @@ class LogitsProcessors:
     def __bool__(self) -> bool:
         return bool(self.biases or self.penalties or self.masks)
 
+    def of(self, samples: range) -> "LogitsProcessors":
+        """Returns those of some samples, numbered from the first of them."""
+        first = samples.start
+        return LogitsProcessors(
+            [(sample - first, biases) for sample, biases in self.biases if sample in samples],
+            [each._replace(sample=each.sample - first) for each in self.penalties if each.sample in samples],
+            {sample - first: mask for sample, mask in self.masks.items() if sample in samples},
+        )
+
 
 class Logprobs(NamedTuple):
     """Each line has a token itself, and then the likeliest tokens in its place."""

@@ -1,7 +1,8 @@
-"""What makes a deployment slower than it should be, and is no fault."""
+"""What makes a deployment slower or smaller than it should be, and is no fault."""
 
 from collections.abc import Iterator, Sequence
 
+from disagg_core.spec import Spec
 from disagg_core.supervision.status import Advisory
 from disagg_core.worker_status import WorkerStatus
 
@@ -14,7 +15,7 @@ def transfer_rate(workers: Sequence[WorkerStatus]) -> float | None:
     return sum(worker.kv_bytes_read for worker in workers) / seconds if seconds else None
 
 
-def advisories(workers: Sequence[WorkerStatus]) -> Iterator[Advisory]:
+def advisories(spec: Spec, workers: Sequence[WorkerStatus]) -> Iterator[Advisory]:
     for worker in workers:
         if (connector := worker.connector) and connector.state == "Off":
             problem = f"{worker.name} serves without its connector {connector.name}. {connector.problem}"
@@ -29,6 +30,14 @@ def advisories(workers: Sequence[WorkerStatus]) -> Iterator[Advisory]:
             yield Advisory(
                 reason="IgnoredSettings", message=f"{problem}, so transformers may answer otherwise."
             )
+        sized_itself = getattr(spec, worker.role).kv_cache.max_tokens is None
+        if worker.model and sized_itself and 0 < worker.pool_tokens < worker.model.max_length:
+            problem = (
+                f"{worker.name} has memory for {worker.pool_tokens} tokens of KV, so longer requests are "
+                f"refused, although the model takes {worker.model.max_length}. Give it more memory, or lower "
+                f"spec.model.maxLength or spec.{worker.role}.maxBatchTokens."
+            )
+            yield Advisory(reason="SmallKVCache", message=problem)
         if worker.backend == "torch" and worker.backend_note:
             problem = f"{worker.name} serves on the slower torch back end, because {worker.backend_note}"
             yield Advisory(reason="SlowBackend", message=problem)

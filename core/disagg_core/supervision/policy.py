@@ -167,7 +167,7 @@ class _Turn:
         if rate and abs(rate - shown) > shown / 4:
             status.kv_bytes_per_second = round(rate)
         known = {each.reason: each for each in status.advisories}
-        found = {a.reason: a for a in advisories(workers)}
+        found = {a.reason: a for a in advisories(self.spec, workers)}
         for reason in found.keys() - known.keys():
             self._event(reason, found[reason].message, warning=True)
         unheard = any(r.component != "router" and r.run and not r.status for r in self.seen.current)

@@ -25,6 +25,7 @@ from disagg_worker.model.backends import choose_backend, choose_dtype
 from disagg_worker.model.config import ModelConfig, read_config
 from disagg_worker.model.device import Device, claim
 from disagg_worker.model.executor import Executor
+from disagg_worker.model.gpu import await_memory
 from disagg_worker.model.tokenizer import TokenizerFiles
 from disagg_worker.model.transformer import Transformer
 from disagg_worker.model.weights import RandomWeights, StoredWeights, Weights
@@ -45,6 +46,8 @@ def start(settings: WorkerSettings, rank_config: RankConfig, channel: Channel) -
     rank = rank_config.rank
     device = claim(settings.device, settings.local_index + rank, settings.local_ranks, settings.ranks)
     torch.set_num_threads(device.torch_threads)
+    if device.is_gpu:
+        await_memory(device.torch_device, device.fraction, report)
     shard = join(rank_config, settings.ranks, device.torch_device, channel)
     connector = None
     if wanted := settings.kv_cache.connector:

@@ -5,13 +5,20 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from disagg_worker.plan import Ints, LogitsProcessors
 
 
 @dataclass(slots=True, kw_only=True)
 class Batch:
-    """The rows of a step, laid end to end. Every tensor is int32, and on the device."""
+    """The rows of a step, laid end to end. Every tensor is int32, and on the device.
+
+    A batch for a CUDA graph is padded with tokens that are in no row. A back end with a partitioner takes the
+    rows from `work` alone, so that a graph's launches do not depend on them.
+    """
 
     tokens: Tensor
     positions: Tensor
@@ -25,10 +32,42 @@ class Batch:
     """How many tokens each row has in the cache after this step."""
     starts: Tensor
     """Where each row begins in `tokens`, and where the last one ends."""
-    decodes: int
-    """This many rows at the start have one token each."""
-    longest: int
-    """The most tokens that any row has."""
+    work: Tensor
+    """This is what the back end's partitioner made of the rows."""
+    decode_only: bool
+    """Whether every row has one token."""
+
+
+class Rows(NamedTuple):
+    """A step's rows, on the host."""
+
+    slots: Ints
+    counts: Ints
+    lengths: Ints
+    decode_only: bool
+
+
+class AttentionShape(NamedTuple):
+    """One rank's attention."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    dtype: torch.dtype
+
+    @property
+    def group(self) -> int:
+        """The number of query heads that share a KV head."""
+        return self.heads // self.kv_heads
+
+
+class Partitioner(Protocol):
+    """Divides a step's attention among the device's processors, once for all layers."""
+
+    def partition(self, rows: Rows) -> NDArray[np.int32]: ...
+
+    def capacity(self, tokens: int) -> int:
+        """Returns the most numbers that `partition` gives for a step of this many tokens."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,11 +122,19 @@ class Backend(Protocol):
         `qkv` is [tokens, all heads, head size], and `rope` is [positions, cos or sin, head size / 2].
         """
 
+    def partitioner(self, shape: AttentionShape) -> Partitioner | None: ...
+
     def attention(self, query: Tensor, cache: Tensor, batch: Batch) -> Tensor:
         """Attends causally. The result has the queries' shape."""
 
-    def sample(self, scores: Tensor, settings: NDArray[np.float32], keys: NDArray[np.int32]) -> Tensor:
-        """Draws a token from each row of float32 scores, or -1 if they are not finite.
+    def sample(
+        self,
+        logits: Tensor,
+        settings: NDArray[np.float32],
+        keys: NDArray[np.int32],
+        processors: LogitsProcessors,
+    ) -> Tensor:
+        """Draws a token from each row, or -1 if its scores are not finite. The logits stay as they are.
 
         A row's settings are its temperature, min_p, top_p and top_k. Its randomness is its key's two words.
         """

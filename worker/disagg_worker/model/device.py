@@ -8,9 +8,9 @@ import psutil
 import torch
 
 from disagg_core.errors import Reason, WorkerError
+from disagg_worker.model.gpu import GpuMemory, check_driver
 
 _CGROUP = Path("/sys/fs/cgroup")
-_GPU_FRACTION = 0.9  # the rest is for CUDA itself, NIXL and fragmentation
 _CPU_FRACTION = 0.7
 _MOST_THREADS = 4096
 
@@ -41,13 +41,9 @@ class Device:
         return _asked_threads() or max(1, (self.cores - 1) // self.ranks)
 
     def spare_bytes(self) -> int:
-        """What is left for the KV pool, once the most that this process has used so far is set aside."""
+        """Returns what is left for the KV pool. On a GPU, torch's cache of freed memory counts as used."""
         if self.is_gpu:
-            peak = torch.cuda.max_memory_reserved(self.torch_device)
-            torch.cuda.empty_cache()
-            free, total = torch.cuda.mem_get_info(self.torch_device)
-            usable = free + torch.cuda.memory_reserved(self.torch_device) - total * (1 - _GPU_FRACTION) / 2
-            return int(min(usable, total * _GPU_FRACTION * self.fraction) - peak)
+            return GpuMemory.of(self.torch_device).spare(self.fraction)
         limit = min([psutil.virtual_memory().total, *_cgroup("memory.max", "memory/memory.limit_in_bytes")])
         return int((limit * self.fraction - psutil.Process().memory_info().rss) * _CPU_FRACTION)
 
@@ -59,6 +55,7 @@ def claim(asked: str | None, index: int, ranks: int, together: int) -> Device:
         problem = f"tensorParallel is {together}, and each rank needs its own GPU, of which there are {gpus}."
         raise WorkerError(Reason.INVALID_SPEC, problem)
     if gpus:
+        check_driver()
         device = torch.device("cuda", index % gpus)
         torch.cuda.set_device(device)
         return Device(device, 1 / len(range(index % gpus, ranks, gpus)), _cores(), ranks)

@@ -1,42 +1,87 @@
-"""CUDA graphs, and the sizes of batch to capture one for."""
+"""CUDA graphs, which make a whole forward pass one launch.
 
+There are two for each of a few dozen numbers of tokens: one for a step of decodes alone, and one for any mix
+of decodes, drafts and prompts. A step is padded to the next of those numbers.
+"""
+
+import bisect
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
-Replay = Callable[[], Tensor]
+from disagg_worker.kernels.interface import Batch, Forward
+from disagg_worker.model.inputs import Inputs, Layout, PackedBatch
+
+Replay = Callable[[], None]
 Capture = Callable[[Replay], Replay]
+
+MOST_GRAPH_TOKENS = 2048
+"""A longer step keeps a GPU busy for longer than its launches take."""
 
 
 class CudaGraphs:
-    """Captures into one memory pool, so a replay's result is valid only until the next replay."""
+    """Captures into one memory pool, so only what a replay writes outside of that outlasts the next."""
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
 
-    def __call__(self, forward: Replay) -> Replay:
-        forward()  # compiles, which a capture cannot
+    def __call__(self, work: Replay) -> Replay:
+        work()  # compiles, which a capture cannot
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
-            result = forward()
-        return _Graph(graph, result, forward)
+            work()
+        return _Graph(graph, work)
 
 
 @dataclass(frozen=True)
 class _Graph:
     graph: torch.cuda.CUDAGraph
-    result: Tensor
-    forward: Replay
-    """Holds the tensors whose addresses the graph has recorded."""
+    work: Replay
+    """This holds the tensors whose addresses the graph has recorded."""
 
-    def __call__(self) -> Tensor:
+    def __call__(self) -> None:
         self.graph.replay()
-        return self.result
 
 
-def batch_buckets(largest: int) -> list[int]:
-    """Sizes to pad a decode batch to. Past 8, less than a third of a batch is padding."""
-    sizes = {size for power in range(13) for size in (2**power, 3 * 2**power) if size < largest}
-    return sorted(sizes | {largest})
+class ForwardGraphs:
+    def __init__(
+        self, capture: Capture, forward: Forward, inputs: Inputs, hidden: Tensor, max_rows: int
+    ) -> None:
+        """`hidden` takes every graph's result, and so sets the most tokens that one may have."""
+        self._hidden = hidden
+        self._sizes = {False: graph_sizes(len(hidden)), True: graph_sizes(min(max_rows, len(hidden)))}
+        self._replays = {}
+        no_rows = Layout(*np.zeros((len(Layout._fields), 0), np.int64))
+        for decode_only, sizes in self._sizes.items():
+            for size in reversed(sizes):  # the smaller ones reuse the largest one's memory
+                batch = inputs.load(inputs.pack(no_rows, size)._replace(decode_only=decode_only))
+                work = functools.partial(_forward_into, hidden[:size], forward, batch)
+                self._replays[decode_only, size] = capture(work)
+
+    def padded_size(self, layout: Layout) -> int | None:
+        """Returns None for a step that is too long for any graph."""
+        sizes = self._sizes[layout.decode_only]
+        index = bisect.bisect_left(sizes, len(layout.tokens))
+        return sizes[index] if index < len(sizes) else None
+
+    def replay(self, loaded: PackedBatch) -> Tensor:
+        """The result is valid until the next replay."""
+        self._replays[loaded.decode_only, loaded.tokens]()
+        return self._hidden[: loaded.tokens]
+
+
+def graph_sizes(largest: int) -> list[int]:
+    """A step is padded by fewer than 8 tokens, or by less than an eighth."""
+    sizes = [1]
+    while (size := sizes[-1]) < largest:
+        eighth_of_octave = 2 ** size.bit_length() // 16
+        sizes.append(min(largest, size + min(size, max(8, eighth_of_octave))))
+    return sizes
+
+
+def _forward_into(hidden: Tensor, forward: Forward, batch: Batch) -> None:
+    hidden.copy_(forward(batch))

@@ -7,13 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from disagg_worker.kernels.interface import Batch
+from disagg_worker.kernels.interface import Batch, Partitioner, Rows
 from disagg_worker.kernels.upload import staged
 from disagg_worker.model.slots import Slots
 from disagg_worker.plan import LAST_SAMPLE, Ints, Plan
 
 _ALIGNMENT = 4  # numbers. Triton compiles a kernel again for an array that is not aligned to 16 bytes.
 _KEPT_SIZES = 512
+_NO_WORK = np.zeros(0, np.int32)
 
 
 class Layout(NamedTuple):
@@ -31,15 +32,9 @@ class Layout(NamedTuple):
         positions = np.arange(len(plan.tokens)) + (plan.starts - offsets).repeat(plan.counts)
         return cls(plan.slots, plan.counts, plan.tokens, plan.slots.repeat(plan.counts), positions)
 
-    def as_decodes(self, size: int, padding_slot: int) -> "Layout":
-        """Makes each token a row of its own, and pads the batch to `size` rows.
-
-        That gives the same result, because each layer writes all of its KV before it attends.
-        """
-        padding = (0, size - len(self.tokens))
-        slots = np.pad(self.token_slots, padding, constant_values=padding_slot)
-        positions = np.pad(self.positions, padding)
-        return Layout(slots, np.ones_like(slots), np.pad(self.tokens, padding), slots, positions)
+    @property
+    def decode_only(self) -> bool:
+        return len(self.tokens) == len(self.slots)
 
 
 class PackedBatch(NamedTuple):
@@ -47,54 +42,67 @@ class PackedBatch(NamedTuple):
 
     numbers: Tensor
     tokens: int
+    """This counts the padding too."""
+    work: int
     rows: int
-    decodes: int
-    longest: int
+    decode_only: bool
 
 
 class Inputs:
     """Batches of the same size are at the same addresses, as a graph or a recording needs."""
 
-    def __init__(self, slots: Slots, max_rows: int, max_tokens: int, block_size: int) -> None:
+    def __init__(
+        self,
+        slots: Slots,
+        max_rows: int,
+        max_tokens: int,
+        block_size: int,
+        partitioner: Partitioner | None,
+        padding_block: int,
+    ) -> None:
         self._slots = slots
         self._block_size = block_size
+        self._partitioner = partitioner
+        self._padding_index = padding_block * block_size
         self._device = slots.tables.device
-        size = _parts(max_tokens, max_rows)[-1].stop
+        size = _parts(max_tokens, partitioner.capacity(max_tokens) if partitioner else 0, max_rows)[-1].stop
         self._buffer = torch.zeros(size, dtype=torch.int32, device=self._device)
         self._views = functools.lru_cache(_KEPT_SIZES)(functools.partial(_views, self._buffer))
 
-    def pack(self, layout: Layout) -> PackedBatch:
+    def pack(self, layout: Layout, padded_size: int | None = None) -> PackedBatch:
         """This touches nothing on the device, so it can be done while an earlier step runs."""
-        tokens = len(layout.tokens)
-        rows = len(layout.slots)
-        starts = np.zeros(rows + 1, np.int64)
+        tokens = padded_size or len(layout.tokens)
+        starts = np.zeros(len(layout.slots) + 1, np.int64)
         layout.counts.cumsum(out=starts[1:])
         table_indices, offsets = np.divmod(layout.positions, self._block_size)
-        cache_indices = (
-            self._slots.host_tables[layout.token_slots, table_indices] * self._block_size + offsets
-        )
+        cache_indices = np.full(tokens, self._padding_index)
+        blocks = self._slots.host_tables[layout.token_slots, table_indices]
+        cache_indices[: len(blocks)] = blocks * self._block_size + offsets
         lengths = layout.positions[starts[1:] - 1] + 1
+        rows = Rows(layout.slots, layout.counts, lengths, layout.decode_only)
+        work = self._partitioner.partition(rows) if self._partitioner else _NO_WORK
         arrays = (
             layout.tokens,
             layout.token_slots,
             layout.positions,
             cache_indices,
+            work,
             layout.slots,
             lengths,
             starts,
         )
-        parts = _parts(tokens, rows)
+        parts = _parts(tokens, len(work), len(layout.slots))
         numbers = np.zeros(parts[-1].stop, np.int32)
         for part, array in zip(parts, arrays, strict=True):
-            numbers[part] = array
-        longest = int(layout.counts.max())
-        decodes = int((layout.counts > 1).argmax()) if longest > 1 else rows
-        return PackedBatch(staged(numbers, self._device), tokens, rows, decodes, longest)
+            numbers[part.start : part.start + len(array)] = array
+        return PackedBatch(
+            staged(numbers, self._device), tokens, len(work), len(layout.slots), rows.decode_only
+        )
 
     def load(self, packed: PackedBatch) -> Batch:
         """The batch is valid until the next is loaded."""
-        whole, tokens, token_slots, positions, cache_indices, slots, lengths, starts = self._views(
-            packed.tokens, packed.rows
+        whole, tokens, token_slots, positions, cache_indices, work, slots, lengths, starts = self._views(
+            packed.tokens, packed.work, packed.rows
         )
         whole.copy_(packed.numbers, non_blocking=True)
         last_samples = self._slots.last_samples.index_select(0, token_slots)
@@ -107,21 +115,24 @@ class Inputs:
             slots=slots,
             lengths=lengths,
             starts=starts,
-            decodes=packed.decodes,
-            longest=packed.longest,
+            work=work,
+            decode_only=packed.decode_only,
         )
 
 
 @functools.lru_cache(_KEPT_SIZES)
-def _parts(tokens: int, rows: int) -> list[slice]:
-    """Places four arrays by token, two by row, and the rows' starts."""
+def _parts(tokens: int, work: int, rows: int) -> list[slice]:
+    """Places four arrays by token, the work, two arrays by row, and the rows' starts.
+
+    A graph reads only the first five, whose addresses so depend on nothing but the number of tokens.
+    """
     parts, start = [], 0
-    for length in (tokens, tokens, tokens, tokens, rows, rows, rows + 1):
+    for length in (tokens, tokens, tokens, tokens, work, rows, rows, rows + 1):
         parts.append(slice(start, start + length))
         start += length + -length % _ALIGNMENT
     return parts
 
 
-def _views(buffer: Tensor, tokens: int, rows: int) -> list[Tensor]:
-    parts = _parts(tokens, rows)
+def _views(buffer: Tensor, tokens: int, work: int, rows: int) -> list[Tensor]:
+    parts = _parts(tokens, work, rows)
     return [buffer[: parts[-1].stop], *(buffer[part] for part in parts)]

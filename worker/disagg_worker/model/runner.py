@@ -4,7 +4,6 @@ Preparing may overlap an earlier step. The others use the device, and take their
 CPU each returns when its work is done. On a GPU it only queues that work, and waits for nothing.
 """
 
-import bisect
 import functools
 from dataclasses import dataclass
 
@@ -15,15 +14,16 @@ from torch import Tensor
 from disagg_worker.kernels.interface import Batch
 from disagg_worker.kernels.kv_cache import KVCache
 from disagg_worker.kernels.upload import staged, upload
-from disagg_worker.model.graphs import Capture, Replay, batch_buckets
+from disagg_worker.model.graphs import MOST_GRAPH_TOKENS, Capture, ForwardGraphs
 from disagg_worker.model.inputs import Inputs, Layout, PackedBatch
-from disagg_worker.model.sampler import Draws, TopLogprobs, sample, score
+from disagg_worker.model.sampler import Draws, Samples, TopLogprobs, sample, score
 from disagg_worker.model.slots import Slots
 from disagg_worker.model.transformer import Transformer
 from disagg_worker.plan import Ints, LogitsProcessors, Logprobs, Plan, StepResult
 
-_LONGEST_REPLAYED_ROW = 16  # on average. Each token reads its row's KV again, which a prefill would not.
-_SCORED_AT_ONCE = 128  # logits are a vocabulary wide, so a prompt's are never held whole
+# Logits are a vocabulary wide, so those of a long prompt, or of many drafts, are never held whole.
+_SCORED_AT_ONCE = 128
+_SAMPLED_BYTES = 128 * 2**20
 
 
 @dataclass(slots=True, kw_only=True)
@@ -41,7 +41,9 @@ class Prepared:
 @dataclass(slots=True)
 class Forwarded:
     step: Prepared
+    hidden: Tensor
     logits: Tensor | None
+    """These are of as many samples as are drawn at once."""
     scores: TopLogprobs | None
     finished: torch.cuda.Event | None
 
@@ -76,18 +78,17 @@ class Runner:
         self.model = model
         self.block_size = block_size
         self.max_rows = max_rows = min(max_rows, max_tokens)
-        # Padding rows have a slot and a block of their own, beyond those that the scheduler knows of.
+        self.sampled_at_once = _SAMPLED_BYTES // (model.config.vocab_size * model.dtype.itemsize)
         self.padding_block = blocks
-        self._padding_slot = max_rows
+        """Padding and trial steps write to this block, which the scheduler does not know of."""
         whole = [KVCache.allocate(group, blocks + 1, block_size, model.device) for group in model.kv_groups]
         self.caches = [KVCache(cache.group, cache.data[:blocks]) for cache in whole]
         self._layer_caches = {layer: view for cache in whole for layer, view in cache.by_layer().items()}
-        self._slots = Slots(max_rows + 1, -(-model.max_length // block_size), model.device)
-        self._slots.tables[self._padding_slot] = self._slots.host_tables[self._padding_slot] = blocks
-        self._inputs = Inputs(self._slots, max_rows, max_tokens, block_size)
+        self._slots = Slots(max_rows, -(-model.max_length // block_size), model.device)
+        partitioner = model.backend.partitioner(model.attention_shape)
+        self._inputs = Inputs(self._slots, max_rows, max_tokens, block_size, partitioner, self.padding_block)
         self._forward = model.backend.replayable(functools.partial(model.forward, caches=self._layer_caches))
-        self._buckets = batch_buckets(max_rows) if capture else []
-        self._graphs = self._capture_decodes(capture) if capture else {}
+        self._graphs = self._capture(capture, min(max_tokens, MOST_GRAPH_TOKENS)) if capture else None
 
     def prepare(self, plan: Plan) -> Prepared:
         """Steps must be prepared in the order in which they are to run."""
@@ -97,10 +98,10 @@ class Runner:
         unsampled = (plan.counts - plan.samples).cumsum().repeat(plan.samples)
         indices = unsampled + np.arange(len(unsampled))
         slots = layout.token_slots[indices]
-        size = self._graph_size(plan)
+        size = self._graphs.padded_size(layout) if self._graphs else None
         return Prepared(
             plan=plan,
-            batch=self._inputs.pack(layout.as_decodes(size, self._padding_slot) if size else layout),
+            batch=self._inputs.pack(layout, size),
             replays_graph=size is not None,
             logits_indices=indices,
             sample_slots=staged(slots, self.model.device),
@@ -115,13 +116,14 @@ class Runner:
 
     @torch.inference_mode()
     def forward(self, step: Prepared, batch: Batch) -> Forwarded:
-        if step.replays_graph:
-            hidden = self._graphs[step.batch.tokens]()[: len(step.plan.tokens)]
+        if self._graphs and step.replays_graph:
+            hidden = self._graphs.replay(step.batch)[: len(step.plan.tokens)]
         else:
             hidden = self._forward(batch)
         scores = self._score(hidden, step.plan.scored, step.score_alternatives or 0)
-        logits = self._logits(hidden, step.logits_indices) if len(step.logits_indices) else None
-        return Forwarded(step, logits, scores, self._mark())
+        indices = step.logits_indices[: self.sampled_at_once]
+        logits = self._logits(hidden, indices) if len(indices) else None
+        return Forwarded(step, hidden, logits, scores, self._mark())
 
     def sample(self, forwarded: Forwarded, processors: LogitsProcessors) -> Sampled:
         """Rank 0 draws the tokens. Every rank keeps them, for the rows that go on from their last sample."""
@@ -129,10 +131,9 @@ class Runner:
         step = forwarded.step
         tokens = logprobs = None
         if forwarded.logits is not None:
-            if model.shard.rank == 0:
-                tokens, logprobs = sample(model.backend, forwarded.logits, step.draws, processors)
-            else:
-                tokens = torch.empty(len(step.logits_indices), dtype=torch.int64, device=model.device)
+            tokens, logprobs = self._draw(forwarded.logits, step.draws, processors, 0)
+            if len(tokens) < len(step.logits_indices):
+                tokens, logprobs = self._draw_the_rest(forwarded, processors, Samples(tokens, logprobs))
             model.shard.broadcast(tokens)
             slots = step.sample_slots.to(model.device, non_blocking=True)
             # A row that has failed runs once more before the host hears of it, and needs a valid token.
@@ -140,10 +141,10 @@ class Runner:
             tokens = tokens.to("cpu", non_blocking=True)
         return Sampled(tokens, _to_host(logprobs), _to_host(forwarded.scores), self._mark())
 
-    def run(self, plan: Plan) -> StepResult:
-        """Does a whole step with no logits processors, and waits for it."""
+    def run(self, plan: Plan, processors: LogitsProcessors | None = None) -> StepResult:
+        """Does a whole step, and waits for it."""
         step = self.prepare(plan)
-        return self.sample(self.forward(step, self.load(step)), LogitsProcessors()).result()
+        return self.sample(self.forward(step, self.load(step)), processors or LogitsProcessors()).result()
 
     @torch.inference_mode()
     def fill_with_noise(self) -> None:
@@ -151,11 +152,23 @@ class Runner:
         for cache in self._layer_caches.values():
             cache.copy_(torch.randn_like(cache[0]))
 
-    def _graph_size(self, plan: Plan) -> int | None:
-        count = len(plan.tokens)
-        if not self._graphs or count > min(self._buckets[-1], _LONGEST_REPLAYED_ROW * len(plan.slots)):
-            return None
-        return self._buckets[bisect.bisect_left(self._buckets, count)]
+    def _draw(self, logits: Tensor, draws: Draws, processors: LogitsProcessors, first: int) -> Samples:
+        """The logits are those of the step's samples from `first` on."""
+        if self.model.shard.rank:
+            return Samples(torch.empty(len(logits), dtype=torch.int64, device=logits.device), None)
+        if len(logits) < len(draws.keys):
+            draws = draws.part(slice(first, first + len(logits)))
+            processors = processors.of(range(first, first + len(logits)))
+        return sample(self.model.backend, logits, draws, processors)
+
+    def _draw_the_rest(self, forwarded: Forwarded, processors: LogitsProcessors, drawn: Samples) -> Samples:
+        step = forwarded.step
+        parts = [drawn]
+        for first in range(self.sampled_at_once, len(step.logits_indices), self.sampled_at_once):
+            indices = step.logits_indices[first : first + self.sampled_at_once]
+            parts.append(self._draw(self._logits(forwarded.hidden, indices), step.draws, processors, first))
+        tokens = torch.cat([part.tokens for part in parts])
+        return Samples(tokens, _joined([part.logprobs for part in parts if part.logprobs]))
 
     def _logits(self, hidden: Tensor, indices: Ints) -> Tensor:
         if len(indices) < hidden.shape[0]:
@@ -169,9 +182,7 @@ class Runner:
             logits = self._logits(hidden, indices)
             if self.model.shard.rank == 0:
                 parts.append(score(self.model.backend, logits, upload(tokens, hidden.device), alternatives))
-        if not parts:
-            return None
-        return torch.cat([ids for ids, _ in parts]), torch.cat([values for _, values in parts])
+        return _joined(parts)
 
     def _mark(self) -> torch.cuda.Event | None:
         """Returns an event that follows all the work queued so far, if there is a queue."""
@@ -182,13 +193,16 @@ class Runner:
         return event
 
     @torch.inference_mode()
-    def _capture_decodes(self, capture: Capture) -> dict[int, Replay]:
-        no_rows = Layout(*np.zeros((len(Layout._fields), 0), np.int64))
-        graphs = {}
-        for size in reversed(self._buckets):  # the smaller ones reuse the largest one's memory
-            batch = self._inputs.load(self._inputs.pack(no_rows.as_decodes(size, self._padding_slot)))
-            graphs[size] = capture(functools.partial(self._forward, batch))
-        return graphs
+    def _capture(self, capture: Capture, tokens: int) -> ForwardGraphs:
+        model = self.model
+        hidden = torch.empty(tokens, model.config.hidden_size, dtype=model.dtype, device=model.device)
+        return ForwardGraphs(capture, self._forward, self._inputs, hidden, self.max_rows)
+
+
+def _joined(parts: list[TopLogprobs]) -> TopLogprobs | None:
+    if not parts:
+        return None
+    return torch.cat([ids for ids, _ in parts]), torch.cat([values for _, values in parts])
 
 
 def _to_host(logprobs: TopLogprobs | None) -> TopLogprobs | None:

@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from disagg_worker.kernels.interface import Backend
-from disagg_worker.model import logits_processors
 from disagg_worker.model.slots import Slots
 from disagg_worker.plan import Ints, LogitsProcessors
 
@@ -27,6 +26,9 @@ class Draws(NamedTuple):
         """`positions` are those of the new tokens."""
         return cls(state.settings.take(slots, 0), state.keys(slots, positions), state.alternatives(slots))
 
+    def part(self, samples: slice) -> "Draws":
+        return Draws(self.settings[samples], self.keys[samples], self.alternatives)
+
 
 class Samples(NamedTuple):
     tokens: Tensor
@@ -35,8 +37,7 @@ class Samples(NamedTuple):
 
 def sample(backend: Backend, logits: Tensor, draws: Draws, processors: LogitsProcessors) -> Samples:
     """Logprobs are the model's own, before any processor, temperature or filter."""
-    scores = logits_processors.apply(processors, logits) if processors else logits
-    tokens = backend.sample(scores, draws.settings, draws.keys)
+    tokens = backend.sample(logits, draws.settings, draws.keys, processors)
     if draws.alternatives is None:
         return Samples(tokens, None)
     return Samples(tokens, score(backend, logits, tokens, draws.alternatives))

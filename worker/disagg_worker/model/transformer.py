@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
-from disagg_worker.kernels.interface import Backend, Batch
+from disagg_worker.kernels.interface import AttentionShape, Backend, Batch
 from disagg_worker.kernels.kv_cache import KVGroup
 from disagg_worker.model.architecture import Architecture
 from disagg_worker.model.layers.context import Context
@@ -40,6 +40,12 @@ class Transformer:
                 dtype=self.dtype,
             )
         ]
+        self.attention_shape = AttentionShape(
+            heads=len(self.shard.part(config.heads)),
+            kv_heads=len(self.shard.kv_heads(config.kv_heads)),
+            head_size=config.head_size,
+            dtype=self.dtype,
+        )
         context = Context(config, weights, backend, self.shard)
         rope = rope_table(config, max_length).to(self.device)
         # Of tied weights a checkpoint may store either, or both.
@@ -68,4 +74,4 @@ class Transformer:
         return self._norm(residual, update)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._head.logits(hidden).float()
+        return self._head.logits(hidden)

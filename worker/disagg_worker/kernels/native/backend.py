@@ -17,9 +17,11 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from disagg_worker.kernels.interface import Batch, Forward, HeadNorm, Weight
+from disagg_worker.kernels.interface import AttentionShape, Batch, Forward, HeadNorm, Partitioner, Weight
 from disagg_worker.kernels.native.build import InstructionSet, load_library
 from disagg_worker.kernels.native.calls import Argument, Calls, Recording
+from disagg_worker.kernels.reference import logits_processors
+from disagg_worker.plan import LogitsProcessors
 
 DTYPES = (torch.bfloat16, torch.float32)
 _KEPT_RECORDINGS = 512
@@ -107,6 +109,9 @@ class NativeBackend:
         self._calls.call("rope_and_write", *_cache(cache), qkv, query, *places, tokens, heads, *norms)
         return query
 
+    def partitioner(self, shape: AttentionShape) -> Partitioner | None:
+        return None
+
     def attention(self, query: Tensor, cache: Tensor, batch: Batch) -> Tensor:
         _, heads, head_size = query.shape
         out = self._calls.new(*query.shape)
@@ -115,7 +120,14 @@ class NativeBackend:
         self._calls.call("attention", *_cache(cache), query, out, *tables, *rows, heads, head_size**-0.5)
         return out
 
-    def sample(self, scores: Tensor, settings: NDArray[np.float32], keys: NDArray[np.int32]) -> Tensor:
+    def sample(
+        self,
+        logits: Tensor,
+        settings: NDArray[np.float32],
+        keys: NDArray[np.int32],
+        processors: LogitsProcessors,
+    ) -> Tensor:
+        scores = logits_processors.apply(processors, logits)
         rows, vocabulary = scores.shape
         tokens = torch.empty(rows, dtype=torch.int64)
         size = vocabulary + -vocabulary % self._scratch_multiple

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from disagg_worker.kernels.interface import Batch, Forward, HeadNorm, Weight
-from disagg_worker.kernels.reference import sampling
+from disagg_worker.kernels.interface import AttentionShape, Batch, Forward, HeadNorm, Partitioner, Weight
+from disagg_worker.kernels.reference import logits_processors, sampling
+from disagg_worker.plan import LogitsProcessors
 
 
 class ReferenceBackend:
@@ -54,6 +55,9 @@ class ReferenceBackend:
         cache[blocks, :, :, offsets] = torch.stack([_rotate(key, cos, sin), value], dim=2)
         return _rotate(query, cos, sin)
 
+    def partitioner(self, shape: AttentionShape) -> Partitioner | None:
+        return None
+
     def attention(self, query: Tensor, cache: Tensor, batch: Batch) -> Tensor:
         out = torch.empty_like(query)
         starts = batch.starts.tolist()
@@ -67,11 +71,17 @@ class ReferenceBackend:
             out[tokens] = attended[0].transpose(0, 1)
         return out
 
-    def sample(self, scores: Tensor, settings: NDArray[np.float32], keys: NDArray[np.int32]) -> Tensor:
-        return sampling.sample(scores, settings, keys)
+    def sample(
+        self,
+        logits: Tensor,
+        settings: NDArray[np.float32],
+        keys: NDArray[np.int32],
+        processors: LogitsProcessors,
+    ) -> Tensor:
+        return sampling.sample(logits_processors.apply(processors, logits), settings, keys)
 
     def logprobs(self, logits: Tensor, tokens: Tensor, alternatives: int) -> tuple[Tensor, Tensor]:
-        return sampling.logprobs(logits, tokens, alternatives)
+        return sampling.logprobs(logits.float(), tokens, alternatives)
 
     def in_order(self, action: Callable[[Tensor], None], x: Tensor) -> None:
         action(x)

@@ -8,7 +8,7 @@ from torch import Tensor
 from disagg_worker.kernels.upload import upload
 
 GREEDY_BELOW = 1e-5
-_LOWEST_LOGPROB = -9999  # JSON has no infinity
+LOWEST_LOGPROB = -9999  # JSON has no infinity
 
 
 def sample(scores: Tensor, settings: NDArray[np.float32], keys: NDArray[np.int32]) -> Tensor:
@@ -23,7 +23,7 @@ def sample(scores: Tensor, settings: NDArray[np.float32], keys: NDArray[np.int32
 
 
 def logprobs(logits: Tensor, tokens: Tensor, alternatives: int) -> tuple[Tensor, Tensor]:
-    values = logits.log_softmax(-1).nan_to_num_(_LOWEST_LOGPROB).clamp_(min=_LOWEST_LOGPROB)
+    values = logits.log_softmax(-1).nan_to_num_(LOWEST_LOGPROB).clamp_(min=LOWEST_LOGPROB)
     ids = torch.cat([tokens.clamp(min=0)[:, None], values.topk(alternatives).indices], 1)
     return ids, values.gather(1, ids)
 

@@ -1,7 +1,11 @@
-"""Paged, grouped-query attention: flash-style prefill, and decode split along the sequence."""
+"""Paged, grouped-query attention. One flash-style kernel serves decodes, drafts and prompts.
+
+A program takes one KV head and one piece of `partition.py`'s lists. Its tile has a line for each query head
+of each of the piece's tokens, so all of them share one read of the keys.
+"""
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -9,8 +13,21 @@ from torch import Tensor
 
 from disagg_worker.kernels.interface import Batch
 from disagg_worker.kernels.triton.launch import Launch
+from disagg_worker.kernels.triton.partition import Merges, Pass, Pieces, WorkList
 
-MAX_SPLITS = 32
+_PIECE_FIELDS = tl.constexpr(len(Pieces._fields))
+_MERGE_FIELDS = tl.constexpr(len(Merges._fields))
+_MERGES = tl.constexpr(WorkList.MERGES.value)
+_MERGING_PROGRAMS = 16  # on each multiprocessor
+
+
+class Partials(NamedTuple):
+    """The results of the pieces of split tiles, in float32."""
+
+    outputs: Tensor
+    """Its shape is [partial results, heads, head size]."""
+    log_totals: Tensor
+    """These are the logarithms of their softmax denominators, which weigh them in the merge."""
 
 
 @triton.jit
@@ -60,17 +77,17 @@ def _attend(
     return acc, peak, total
 
 
-@triton.jit(do_not_specialize=["first_row", "table_stride"])
-def _prefill(
+@triton.jit(do_not_specialize=["table_stride"])
+def _attention(
     query: tl.tensor,
     out: tl.tensor,
+    partials: tl.tensor,
+    log_totals: tl.tensor,
     cache: tl.tensor,
     tables: tl.tensor,
-    slots: tl.tensor,
-    lengths: tl.tensor,
-    starts: tl.tensor,
-    first_row: int,
+    work: tl.tensor,
     table_stride: int,
+    LIST: tl.constexpr,
     SCALE: tl.constexpr,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -81,170 +98,117 @@ def _prefill(
     HEAD_STRIDE: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    WIDE: tl.constexpr,
 ) -> None:
-    # The last tiles have the most keys, so they start first.
-    head, tile = tl.program_id(0), tl.num_programs(1) - 1 - tl.program_id(1)
-    row = first_row + tl.program_id(2)
-    start = tl.load(starts + row)
-    count = tl.load(starts + row + 1) - start
-    if tile * QUERIES < count:
-        length = tl.load(lengths + row)
-        queries, columns = tile * QUERIES + tl.arange(0, QUERIES)[:, None], tl.arange(0, SIZE_TILE)[None, :]
-        at = ((start + queries).to(tl.int64) * HEADS + head) * SIZE + columns
-        inside = (queries < count) & (columns < SIZE)
-        q = tl.load(query + at, inside, 0)
+    kv_head = tl.program_id(0)
+    cache += kv_head * HEAD_STRIDE
+    pieces = work + tl.load(work + 2 * LIST)
+    for index in range(tl.program_id(1), tl.load(work + 2 * LIST + 1), tl.num_programs(1)):
+        piece = pieces + index * _PIECE_FIELDS
+        first_token = tl.load(piece).to(tl.int64)
+        tokens = tl.load(piece + 1)
+        table = tables + tl.load(piece + 2) * table_stride
+        position = tl.load(piece + 3)
+        first_key = tl.load(piece + 4)
+        end_key = tl.load(piece + 5)
+
+        lines = tl.arange(0, QUERIES)
+        columns = tl.arange(0, SIZE_TILE)[None, :]
+        token = lines // GROUP
+        vectors = token * HEADS + kv_head * GROUP + lines % GROUP
+        numbers = vectors[:, None] * SIZE + columns
+        inside = (token < tokens)[:, None] & (columns < SIZE)
+        q = tl.load(query + first_token * HEADS * SIZE + numbers, inside, 0)
         acc = tl.zeros((QUERIES, SIZE_TILE), tl.float32)
         peak = tl.full((QUERIES,), float("-inf"), tl.float32)
         total = tl.zeros((QUERIES,), tl.float32)
-        cache += head // GROUP * HEAD_STRIDE
-        table = tables + tl.load(slots + row) * table_stride
-        last = length - count + queries
-        position = length - count + tile * QUERIES
-        seen_by_all, end = position // KEYS * KEYS, tl.minimum(length, position + QUERIES)
+        last = position + token[:, None]
+        if WIDE:  # it is bound by arithmetic, so the keys that all its tokens see go without a mask
+            seen_by_all = tl.minimum(end_key, position // KEYS * KEYS)
+            acc, peak, total = _attend(
+                q, acc, peak, total, cache, table, first_key, seen_by_all, last,
+                SCALE, SIZE, SIZE_TILE, BLOCK, BLOCK_STRIDE, KEYS, False,
+            )  # fmt: skip
+            first_key = seen_by_all
         acc, peak, total = _attend(
-            q, acc, peak, total, cache, table, 0, seen_by_all, last,
-            SCALE, SIZE, SIZE_TILE, BLOCK, BLOCK_STRIDE, KEYS, False,
-        )  # fmt: skip
-        acc, peak, total = _attend(
-            q, acc, peak, total, cache, table, seen_by_all, end, last,
+            q, acc, peak, total, cache, table, first_key, end_key, last,
             SCALE, SIZE, SIZE_TILE, BLOCK, BLOCK_STRIDE, KEYS, True,
         )  # fmt: skip
-        tl.store(out + at, (acc / total[:, None]).to(out.dtype.element_ty), inside)
+
+        acc /= total[:, None]
+        partial = tl.load(piece + 6)
+        if partial < 0:
+            tl.store(out + first_token * HEADS * SIZE + numbers, acc.to(out.dtype.element_ty), inside)
+        else:
+            tl.store(partials + partial * HEADS * SIZE + numbers, acc, inside)
+            tl.store(log_totals + partial * HEADS + vectors, peak + tl.log2(total), token < tokens)
 
 
-@triton.jit(do_not_specialize=["table_stride"])
-def _decode(
-    query: tl.tensor,
-    partial: tl.tensor,
-    log_totals: tl.tensor,
-    cache: tl.tensor,
-    tables: tl.tensor,
-    slots: tl.tensor,
-    lengths: tl.tensor,
-    table_stride: int,
-    SCALE: tl.constexpr,
-    HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    SIZE: tl.constexpr,
-    SIZE_TILE: tl.constexpr,
-    BLOCK: tl.constexpr,
-    BLOCK_STRIDE: tl.constexpr,
-    HEAD_STRIDE: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
-) -> None:
-    """The query heads of one KV head, against one split of one row. The grid does not depend on lengths."""
-    row, kv_head, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    length = tl.load(lengths + row)
-    span = tl.cdiv(tl.cdiv(length, splits), KEYS) * KEYS
-    end = tl.minimum(length, (split + 1) * span)
-    members, columns = tl.arange(0, QUERIES), tl.arange(0, SIZE_TILE)[None, :]
-    heads = row * HEADS + kv_head * GROUP + members
-    inside = (members < GROUP)[:, None] & (columns < SIZE)
-    q = tl.load(query + heads[:, None] * SIZE + columns, inside, 0)
-    acc = tl.zeros((QUERIES, SIZE_TILE), tl.float32)
-    peak = tl.full((QUERIES,), float("-inf"), tl.float32)
-    total = tl.zeros((QUERIES,), tl.float32)
-    table = tables + tl.load(slots + row) * table_stride
-    acc, peak, total = _attend(
-        q, acc, peak, total, cache + kv_head * HEAD_STRIDE, table,
-        split * span, end, end - 1, SCALE, SIZE, SIZE_TILE, BLOCK, BLOCK_STRIDE, KEYS, True,
-    )  # fmt: skip
-    # A split with no keys keeps a peak of minus infinity, which gives it no weight in the merge.
-    total = tl.where(total == 0, 1.0, total)
-    at = heads * splits + split
-    tl.store(partial + at[:, None] * SIZE + columns, acc / total[:, None], inside)
-    tl.store(log_totals + at, peak + tl.log2(total), members < GROUP)
-
-
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit
 def _merge(
-    partial: tl.tensor,
+    partials: tl.tensor,
     log_totals: tl.tensor,
     out: tl.tensor,
-    splits: int,
+    work: tl.tensor,
+    HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     SIZE_TILE: tl.constexpr,
-    SPLIT_TILE: tl.constexpr,
+    PARTS: tl.constexpr,
 ) -> None:
     head = tl.program_id(0)
-    parts, columns = tl.arange(0, SPLIT_TILE), tl.arange(0, SIZE_TILE)
-    at = head * splits + parts
-    logs = tl.load(log_totals + at, parts < splits, float("-inf"))
-    weights = tl.exp2(logs - tl.max(logs))
-    inside = (parts < splits)[:, None] & (columns < SIZE)[None, :]
-    values = tl.load(partial + at[:, None] * SIZE + columns[None, :], inside, 0)
-    merged = tl.sum(values * weights[:, None], 0) / tl.sum(weights)
-    tl.store(out + head * SIZE + columns, merged.to(out.dtype.element_ty), columns < SIZE)
+    columns = tl.arange(0, SIZE_TILE)
+    merges = work + tl.load(work + 2 * _MERGES)
+    for index in range(tl.program_id(1), tl.load(work + 2 * _MERGES + 1), tl.num_programs(1)):
+        merge = merges + index * _MERGE_FIELDS
+        token = tl.load(merge).to(tl.int64)
+        first_partial = tl.load(merge + 1)
+        stride = tl.load(merge + 2)
+        count = tl.load(merge + 3)
+        acc = tl.zeros((SIZE_TILE,), tl.float32)
+        peak = tl.full((), float("-inf"), tl.float32)
+        total = tl.zeros((), tl.float32)
+        for first in range(0, count, PARTS):
+            parts = first + tl.arange(0, PARTS)
+            vectors = (first_partial + parts * stride) * HEADS + head
+            logs = tl.load(log_totals + vectors, parts < count, float("-inf"))
+            inside = (parts < count)[:, None] & (columns < SIZE)[None, :]
+            values = tl.load(partials + vectors[:, None] * SIZE + columns[None, :], inside, 0)
+            new_peak = tl.maximum(peak, tl.max(logs))
+            weights = tl.exp2(logs - new_peak)
+            decay = tl.exp2(peak - new_peak)
+            acc = acc * decay + tl.sum(values * weights[:, None], 0)
+            total = total * decay + tl.sum(weights)
+            peak = new_peak
+        merged = (acc / total).to(out.dtype.element_ty)
+        tl.store(out + (token * HEADS + head) * SIZE + columns, merged, columns < SIZE)
 
 
-# By the bytes of a number and a head's padded size: queries and keys in a tile, warps, and pipeline stages.
-# float32 products run without tensor cores, where large tiles spill.
-_PREFILL_TILES = {
-    2: {64: (128, 64, 8, 3), 128: (128, 64, 8, 3), 256: (64, 32, 8, 2)},
-    4: {64: (32, 32, 8, 2), 128: (16, 32, 8, 2), 256: (16, 16, 8, 1)},
-}
-_DECODE_TILES = {
-    2: {64: (64, 4, 3), 128: (64, 4, 3), 256: (32, 4, 2)},
-    4: {64: (64, 4, 3), 128: (32, 8, 2), 256: (16, 4, 2)},
-}
-
-
-def prefill(query: Tensor, out: Tensor, cache: Tensor, batch: Batch) -> Launch:
-    """For the rows after the decodes. `cache` is one layer's."""
-    shape = _shape(query, cache)
-    queries, keys, warps, stages = _PREFILL_TILES[query.itemsize][max(64, shape["SIZE_TILE"])]
-    grid = (query.shape[1], triton.cdiv(batch.longest, queries), len(batch.slots) - batch.decodes)
-    args = (
-        query,
-        out,
-        cache,
-        batch.tables,
-        batch.slots,
-        batch.lengths,
-        batch.starts,
-        batch.decodes,
-        batch.tables.stride(0),
-    )
-    tiles = {"QUERIES": queries, "KEYS": keys, "num_warps": warps, "num_stages": stages}
-    return Launch(_prefill, grid, args, shape | tiles)
-
-
-def decode(query: Tensor, partial: Tensor, log_totals: Tensor, cache: Tensor, batch: Batch) -> Launch:
-    """Fills `partial`, which is [rows, heads, splits, head size], and its `log_totals`."""
-    shape = _shape(query, cache)
-    keys, warps, stages = _DECODE_TILES[query.itemsize][max(64, shape["SIZE_TILE"])]
-    queries = max(16, triton.next_power_of_2(shape["GROUP"]))  # the least that `tl.dot` takes
-    grid = (batch.decodes, cache.shape[1], partial.shape[2])
-    args = (
-        query,
-        partial,
-        log_totals,
-        cache,
-        batch.tables,
-        batch.slots,
-        batch.lengths,
-        batch.tables.stride(0),
-    )
-    tiles = {"QUERIES": queries, "KEYS": keys, "num_warps": warps, "num_stages": stages}
-    return Launch(_decode, grid, args, shape | tiles)
-
-
-def merge(partial: Tensor, log_totals: Tensor, out: Tensor) -> Launch:
-    rows, heads, splits, size = partial.shape
-    options = {"SIZE": size, "SIZE_TILE": triton.next_power_of_2(size), "SPLIT_TILE": MAX_SPLITS}
-    return Launch(_merge, (rows * heads,), (partial, log_totals, out, splits), options)
-
-
-def _shape(query: Tensor, cache: Tensor) -> dict[str, Any]:
-    _, heads, size = query.shape
-    return {
+def attend(query: Tensor, out: Tensor, partials: Partials, cache: Tensor, batch: Batch, part: Pass) -> Launch:
+    """`cache` is one layer's."""
+    tokens, heads, size = query.shape
+    _, kv_heads, _, block_size, _ = cache.shape
+    args = (query, out, *partials, cache, batch.tables, batch.work, batch.tables.stride(0))
+    options = {
+        "LIST": part.work_list.value,
         "SCALE": math.log2(math.e) / math.sqrt(size),
         "HEADS": heads,
-        "GROUP": heads // cache.shape[1],
+        "GROUP": heads // kv_heads,
         "SIZE": size,
         "SIZE_TILE": max(16, triton.next_power_of_2(size)),
-        "BLOCK": cache.shape[3],
+        "BLOCK": block_size,
         "BLOCK_STRIDE": cache.stride(0),
         "HEAD_STRIDE": cache.stride(1),
+        "QUERIES": part.tiles.queries,
+        "KEYS": part.tiles.keys,
+        "WIDE": part.work_list is WorkList.WIDE,
+        "num_warps": part.tiles.warps,
+        "num_stages": part.tiles.stages,
     }
+    return Launch(_attention, (kv_heads, part.programs(tokens)), args, options)
+
+
+def merge(partials: Partials, out: Tensor, batch: Batch, processors: int) -> Launch:
+    tokens, heads, size = out.shape
+    grid = (heads, min(tokens, triton.cdiv(_MERGING_PROGRAMS * processors, heads)))
+    options = {"HEADS": heads, "SIZE": size, "SIZE_TILE": triton.next_power_of_2(size), "PARTS": 32}
+    return Launch(_merge, grid, (*partials, out, batch.work), options)

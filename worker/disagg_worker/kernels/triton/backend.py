@@ -1,23 +1,38 @@
-"""The GPU back end: our kernels, and the reference's products, embedding and sampling."""
+"""The GPU back end: our kernels, and the reference's products and embedding."""
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from disagg_worker.kernels.interface import Batch, HeadNorm
+from disagg_worker.kernels.interface import AttentionShape, Batch, HeadNorm
 from disagg_worker.kernels.reference.backend import ReferenceBackend
-from disagg_worker.kernels.triton import attention, pointwise
+from disagg_worker.kernels.triton import attention, draws, pointwise, sampling
 from disagg_worker.kernels.triton.launch import Launch
+from disagg_worker.kernels.triton.partition import Partitioner
 from disagg_worker.kernels.triton.rope import rope_and_write
+from disagg_worker.kernels.triton.tiles import AttentionTiling, SamplerTiles, attention_tiling
+from disagg_worker.kernels.upload import upload
+from disagg_worker.plan import LogitsProcessors
 
 
 class TritonBackend(ReferenceBackend):
     name = "triton"
 
-    def __init__(self, processors: int, run: Callable[[Launch], None] = Launch.run) -> None:
+    def __init__(
+        self,
+        processors: int,
+        run: Callable[[Launch], None] = Launch.run,
+        tiling: Callable[[AttentionShape], AttentionTiling] = attention_tiling,
+        sampler_tiles: SamplerTiles | None = None,
+    ) -> None:
         self._processors = processors
         self._run = run
+        self._tiling = tiling
+        self._sampler_tiles = sampler_tiles or SamplerTiles()
+        self._partitioners: dict[AttentionShape, Partitioner] = {}
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, update: Tensor | None = None) -> Tensor:
         out = torch.empty_like(x)
@@ -37,16 +52,40 @@ class TritonBackend(ReferenceBackend):
         self._run(rope_and_write(qkv, query, cache, rope, batch, norm))
         return query
 
+    def partitioner(self, shape: AttentionShape) -> Partitioner:
+        if shape not in self._partitioners:
+            self._partitioners[shape] = Partitioner(shape, self._tiling(shape), self._processors)
+        return self._partitioners[shape]
+
     def attention(self, query: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+        _, heads, head_size = query.shape
+        shape = AttentionShape(heads, cache.shape[1], head_size, query.dtype)
+        passes = self.partitioner(shape).passes(batch.decode_only)
+        outputs = query.new_empty(
+            sum(each.most_partials for each in passes), heads, head_size, dtype=torch.float32
+        )
+        partials = attention.Partials(outputs, outputs.new_empty(outputs.shape[:-1]))
         out = torch.empty_like(query)
-        if batch.decodes:
-            # There are enough splits for two programs on each multiprocessor, however small the batch.
-            splits = min(attention.MAX_SPLITS, -(-2 * self._processors // (batch.decodes * cache.shape[1])))
-            _, heads, head_size = query.shape
-            partial = query.new_empty(batch.decodes, heads, splits, head_size, dtype=torch.float32)
-            log_totals = partial.new_empty(partial.shape[:-1])
-            self._run(attention.decode(query, partial, log_totals, cache, batch))
-            self._run(attention.merge(partial, log_totals, out))
-        if batch.decodes < len(batch.slots):
-            self._run(attention.prefill(query, out, cache, batch))
+        for each in passes:
+            self._run(attention.attend(query, out, partials, cache, batch, each))
+        self._run(attention.merge(partials, out, batch, self._processors))
         return out
+
+    def sample(
+        self,
+        logits: Tensor,
+        settings: NDArray[np.float32],
+        keys: NDArray[np.int32],
+        processors: LogitsProcessors,
+    ) -> Tensor:
+        words, processed = draws.pack(settings, keys, processors)
+        scores = logits.new_empty(max(1, processed), logits.shape[1], dtype=torch.float32)
+        tokens = logits.new_empty(len(logits), dtype=torch.int64)
+        self._run(sampling.sample(logits, scores, upload(words, logits.device), tokens, self._sampler_tiles))
+        return tokens
+
+    def logprobs(self, logits: Tensor, tokens: Tensor, alternatives: int) -> tuple[Tensor, Tensor]:
+        ids = torch.cat([tokens.clamp(min=0)[:, None], logits.topk(alternatives).indices], 1)
+        values = torch.empty_like(ids, dtype=torch.float32)
+        self._run(sampling.logprobs(logits, ids, values, self._sampler_tiles))
+        return ids, values

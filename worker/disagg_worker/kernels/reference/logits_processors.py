@@ -12,8 +12,10 @@ from disagg_worker.plan import LogitsProcessors, Penalties
 
 
 def apply(processors: LogitsProcessors, logits: Tensor) -> Tensor:
-    """Returns new scores, and leaves the logits as they are."""
-    scores = logits.clone(memory_format=torch.contiguous_format)
+    """Returns float32 scores, and leaves the logits as they are."""
+    if not processors:
+        return logits.float()
+    scores = logits.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     if processors.biases:
         places = np.concatenate([row * scores.shape[1] + each.tokens for row, each in processors.biases])
         amounts = np.concatenate([each.amounts for _, each in processors.biases])

@@ -1,0 +1,80 @@
+"""The Triton sampler, and whole steps, under Triton's interpreter."""
+
+import numpy as np
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from triton.runtime import interpreter
+
+from disagg_core.wire import Sampling
+from disagg_worker.kernels.triton.backend import TritonBackend
+from disagg_worker.kernels.triton.tiles import SamplerTiles
+from disagg_worker.plan import LogitsProcessors
+from tests.support.engine import Stepper, load
+from tests.support.kernels import check_sampling
+from tests.support.models import Reference, prompt_of, write_tiny_model
+
+BACKEND = TritonBackend(processors=24)
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, on infinities that are meant
+
+
+@pytest.mark.parametrize(
+    ("dtype", "vocabulary"), [(torch.float32, 300), (torch.bfloat16, 333), (torch.float16, 50)], ids=str
+)
+def test_the_sampler_draws_what_the_reference_draws(dtype, vocabulary):
+    check_sampling(TritonBackend(1, sampler_tiles=SamplerTiles(tokens=128)), vocabulary, dtype=dtype)
+
+
+@pytest.mark.parametrize(("dtype", "passes"), [(torch.bfloat16, 15), (torch.float32, 25)], ids=str)
+@pytest.mark.parametrize("spread", [0, 1e-3, 30])
+def test_the_sampler_reads_a_row_a_fixed_number_of_times_whatever_is_in_it(
+    monkeypatch, dtype, passes, spread
+):
+    logits = torch.randn(1, 4096).mul(spread).to(dtype)
+    load_numbers, read = interpreter.InterpreterBuilder.create_masked_load, []
+
+    def counted(builder, pointers, mask, *rest):
+        read.append((pointers.data[mask.data] - logits.data_ptr() < logits.nbytes).sum())
+        return load_numbers(builder, pointers, mask, *rest)
+
+    def passes_for(*settings):
+        read.clear()
+        BACKEND.sample(
+            logits, np.array([settings], np.float32), np.zeros((1, 2), np.int32), LogitsProcessors()
+        )
+        return sum(read) / 4096
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_masked_load", counted)
+    assert passes_for(0, 0, 1, 0) == 1
+    assert passes_for(1, 0.1, 1, 0) == 2
+    assert passes_for(1, 0.1, 0.9, 50) == passes
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("qwen"), "qwen3", head_dim=32)
+
+
+def test_a_tiny_model_is_exact_on_the_kernels(qwen):
+    prompts = [prompt_of(length) for length in (1, 16, 37)]
+    outputs = Stepper(load(qwen, TritonBackend(processors=2))).generate(prompts, 4)
+    Reference(qwen).assert_all_exact(prompts, outputs, 4)
+
+
+def test_launches_that_were_set_up_once_serve_padded_decodes_drafts_and_prompts(qwen):
+    """A graph repeats its launches as they were captured, on whatever the buffers now hold."""
+    replays = []
+
+    def capture(work):
+        return lambda: replays.append(work) or work()
+
+    prompts, sampling = [prompt_of(length) for length in (1, 9, 25)], Sampling(logit_bias={7: 30, 8: 30})
+    stepper = Stepper(load(qwen, TritonBackend(processors=1)), capture=capture, drafts=3)
+    assert stepper.generate(prompts, 10, sampling=sampling) == Stepper(load(qwen)).generate(
+        prompts, 10, sampling=sampling
+    )
+    assert stepper.scheduler.counters.accepted_draft_tokens > 0
+    assert len(replays) == stepper.scheduler.counters.steps
+    assert len(set(replays)) > 2

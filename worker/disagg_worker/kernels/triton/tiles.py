@@ -1,0 +1,60 @@
+"""The kernels' tile sizes. They come from the compiler's output, and `make gpu-check` tries others."""
+
+from typing import NamedTuple
+
+from disagg_worker.kernels.interface import AttentionShape
+
+
+class AttentionTiles(NamedTuple):
+    queries: int
+    """A tile has this many lines, each one query head of one token."""
+    keys: int
+    warps: int
+    stages: int
+    """A key's address comes from the block table, so it takes five stages to load into two buffers."""
+    programs: int
+    """Long rows are split until each multiprocessor has about this many programs."""
+    least_keys: int
+    """No row is split into runs of fewer keys, since each costs a partial result."""
+
+
+class AttentionTiling(NamedTuple):
+    decode: AttentionTiles
+    """This is for a step in which every row has one token."""
+    narrow: AttentionTiles
+    """In any other step, this is for the rows that fit one such tile: decodes and their drafts."""
+    wide: AttentionTiles
+    """This is for prompts."""
+
+
+class SamplerTiles(NamedTuple):
+    tokens: int = 4096
+    warps: int = 16
+    bits: int = 3
+    """Each pass over a row finds this many bits of a threshold."""
+
+
+# By the bytes of a number and a head's padded size. float32 products run without tensor cores, where large
+# tiles spill.
+_NARROW = {
+    2: {64: (32, 64, 4, 5), 128: (32, 64, 4, 5), 256: (32, 32, 4, 5)},
+    4: {64: (16, 32, 4, 3), 128: (16, 32, 8, 2), 256: (16, 16, 8, 1)},
+}
+_WIDE = {
+    2: {64: (128, 64, 8, 5), 128: (128, 64, 8, 5), 256: (64, 32, 8, 2)},
+    4: {64: (32, 32, 8, 2), 128: (16, 32, 8, 2), 256: (16, 16, 8, 1)},
+}
+_LEAST_LINES = 16  # that `tl.dot` takes
+
+
+def attention_tiling(shape: AttentionShape) -> AttentionTiling:
+    size = max(64, _power_of_2(shape.head_size))
+    narrow = AttentionTiles(*_NARROW[shape.dtype.itemsize][size], programs=4, least_keys=256)
+    wide = AttentionTiles(*_WIDE[shape.dtype.itemsize][size], programs=2, least_keys=1024)
+    kinds = narrow._replace(queries=_LEAST_LINES), narrow, wide
+    one_token = _power_of_2(shape.group)
+    return AttentionTiling(*(tiles._replace(queries=max(tiles.queries, one_token)) for tiles in kinds))
+
+
+def _power_of_2(least: int) -> int:
+    return 1 << (least - 1).bit_length()
