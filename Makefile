@@ -8,6 +8,8 @@ export CLUSTER
 
 BIN := .venv/bin
 CUDA_VENV := .venv-cuda
+HOST_VENV := .venv-gpu-host
+GPU_PYTHON ?= 3.12
 NULL_CUDA := tests/support/null-cuda/null-cuda
 DEVICE := $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
 
@@ -19,7 +21,7 @@ ifneq ($(filter MODEL=% model=%,$(MAKEOVERRIDES)),)
 $(error Set spec.model.name in a copy of examples/smol.yaml, and give it as in `make run MANIFEST=copy.yaml`)
 endif
 
-.PHONY: run install check test test-long fuzz null-cuda lint lint-config generate push deploy e2e gpu-check bench
+.PHONY: run install check test test-long fuzz null-cuda null-cuda-long lint lint-config generate push deploy e2e gpu-wheels gpu-check bench
 
 run: install
 	$(BIN)/disagg up -f "$(MANIFEST)" --port "$(PORT)"
@@ -43,6 +45,7 @@ test: install
 
 test-long: install
 	DISAGG_FULL_TESTS=1 $(BIN)/python -m pytest -m long
+	$(MAKE) null-cuda-long
 
 fuzz: install
 	$(BIN)/python -m tests.fuzz.fuzzer 1800
@@ -50,6 +53,16 @@ fuzz: install
 null-cuda: $(CUDA_VENV)/installed
 	$(NULL_CUDA) build $(CUDA_VENV)
 	$(NULL_CUDA) run $(CUDA_VENV) python -m pytest tests/null_cuda
+
+null-cuda-long: $(CUDA_VENV)/installed $(HOST_VENV)/installed gpu-wheels
+	$(NULL_CUDA) build $(CUDA_VENV)
+	$(NULL_CUDA) build $(HOST_VENV)
+	DISAGG_FULL_TESTS=1 $(NULL_CUDA) run $(CUDA_VENV) python -m pytest tests/null_cuda -m long
+
+$(HOST_VENV)/installed: tests/gpu/host.txt
+	python$(GPU_PYTHON) -m venv $(HOST_VENV)
+	$(HOST_VENV)/bin/python -m pip install --quiet --requirement $<
+	@touch $@
 
 $(CUDA_VENV)/installed: pyproject.toml constraints.txt
 	PYTHON=$(PYTHON) $(NULL_CUDA) setup $(CUDA_VENV) -c constraints.txt --quiet --editable '.[worker]' hypothesis pytest pytest-timeout
@@ -84,9 +97,12 @@ e2e: install deploy
 	$(BIN)/python -c 'from tests.support.models import smol_folder; smol_folder()'
 	scripts/in-cluster $(BIN)/python -m pytest tests/e2e
 
+gpu-wheels:
+	$(PYTHON) scripts/gpu-wheels wheels $(GPU_PYTHON)
+
 # Installs nothing: it runs on .venv if there is one, or else on the machine's own Python and torch.
 gpu-check:
-	scripts/gpu-check
+	scripts/gpu-check $(STAGES)
 
 # Some rows run the model in this process, which needs the huge pages that a worker gives its engine.
 bench: install

@@ -73,6 +73,13 @@ class Stepper:
             self.events[name].append(in_full(event))
         return stepped
 
+    def drain(self):
+        """Lands the steps in flight, and launches no more."""
+        while self.executor.in_flight:
+            if self.executor.awaits_sampling and self.executor.in_flight == 1:
+                self.executor.sample(self.scheduler.start_sampling().finish())
+            self.pipeline.land()
+
     def run(self):
         while self.step():
             pass

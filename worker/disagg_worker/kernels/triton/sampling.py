@@ -35,6 +35,7 @@ _FREQUENCY = tl.constexpr(Header.FREQUENCY.value)
 _GREEDY_BELOW = tl.constexpr(GREEDY_BELOW)
 _LOWEST_LOGPROB = tl.constexpr(float(LOWEST_LOGPROB))
 _INFINITY = tl.constexpr(float("inf"))
+_SCATTERED = tl.constexpr(512)  # biases or penalties at a time
 _STAGES = tl.constexpr(3)  # a row has one multiprocessor, which would otherwise wait for each tile
 
 # The leading bits of a float32 that tell the numbers of a dtype apart.
@@ -72,8 +73,8 @@ def _process(
 
     biases = words + tl.load(header + _BIASES)
     count = tl.load(header + _BIAS_COUNT)
-    for first in range(0, count, TILE):
-        entries = first + tl.arange(0, TILE)
+    for first in range(0, count, _SCATTERED):
+        entries = first + tl.arange(0, _SCATTERED)
         places = scores + tl.load(biases + entries, entries < count, 0)
         amounts = tl.load(biases + count + entries, entries < count, 0).to(tl.float32, bitcast=True)
         tl.store(places, tl.load(places, entries < count, 0) + amounts, entries < count)
@@ -84,8 +85,8 @@ def _process(
     repetition = _float_at(header + _REPETITION)
     presence = _float_at(header + _PRESENCE)
     frequency = _float_at(header + _FREQUENCY)
-    for first in range(0, count, TILE):
-        entries = first + tl.arange(0, TILE)
+    for first in range(0, count, _SCATTERED):
+        entries = first + tl.arange(0, _SCATTERED)
         places = scores + tl.load(penalties + entries, entries < count, 0)
         uses = tl.load(penalties + count + entries, entries < count, 0).to(tl.float32)
         old = tl.load(places, entries < count, 0)

@@ -28,7 +28,7 @@ class AttentionTiling(NamedTuple):
 
 
 class SamplerTiles(NamedTuple):
-    tokens: int = 4096
+    tokens: int = 2048
     warps: int = 16
     bits: int = 3
     """Each pass over a row finds this many bits of a threshold."""

@@ -1,0 +1,34 @@
+"""Whole steps, with and without graphs, beside transformers. `make gpu-check` runs these."""
+
+import torch
+
+from disagg_core.wire import Sampling
+from disagg_worker.kernels.reference.backend import ReferenceBackend
+from disagg_worker.kernels.triton.backend import TritonBackend
+from disagg_worker.model.graphs import CudaGraphs
+from tests.support.engine import Stepper, load
+from tests.support.models import prompt_of
+
+BACKEND = TritonBackend(torch.cuda.get_device_properties().multi_processor_count)
+PROMPTS = [prompt_of(length) for length in (1, 9, 16, 17, 33, 64, 300)]
+
+
+def test_graphs_and_eager_steps_are_both_exact(tiny, reference):
+    model = load(tiny, BACKEND, device="cuda")
+    for capture in (None, CudaGraphs()):
+        reference.assert_all_exact(PROMPTS, Stepper(model, capture=capture).generate(PROMPTS, 24), 24)
+
+
+def test_biases_penalties_and_drafts_give_the_same_tokens_as_on_the_cpu(tiny):
+    few = dict.fromkeys((7, 8, 9), 30.0)
+    sampling = Sampling(logit_bias=few, frequency_penalty=0.1, repetition_penalty=1.1)
+    on_gpu = Stepper(load(tiny, BACKEND, device="cuda"), capture=CudaGraphs(), drafts=5)
+    expected = Stepper(load(tiny, ReferenceBackend())).generate(PROMPTS, 40, sampling=sampling)
+    assert on_gpu.generate(PROMPTS, 40, sampling=sampling) == expected
+    assert on_gpu.scheduler.counters.accepted_draft_tokens > 0
+
+
+def test_the_whole_model_in_bfloat16_stays_near_float32(tiny, reference):
+    stepper = Stepper(load(tiny, BACKEND, torch.bfloat16, "cuda"), capture=CudaGraphs())
+    for prompt, output in zip(PROMPTS, stepper.generate(PROMPTS, 24), strict=True):
+        assert reference.is_exact(prompt, output, margin=0.5)

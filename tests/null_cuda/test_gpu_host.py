@@ -1,0 +1,61 @@
+"""A rehearsal of `make gpu-check` on a machine that has only tests/gpu/host.txt and the gathered wheels."""
+
+import os
+import re
+import subprocess
+
+import pytest
+
+from tests.support.processes import ROOT
+
+pytestmark = [pytest.mark.long, pytest.mark.timeout(2400)]
+
+HOST = ROOT / ".venv-gpu-host"
+PARTS = ["cli", "core", "router", "worker"]
+NEED_CUDNN_OR_SDPA = {"prefill attention, 4,096", "256 mixed requests, 0.6B"}
+IMPORT_EVERYTHING = """
+import importlib, pkgutil
+for package in ["disagg_cli", "disagg_core", "disagg_router", "disagg_worker", "benchmarks.gpu"]:
+    for module in pkgutil.walk_packages(importlib.import_module(package).__path__, package + "."):
+        importlib.import_module(module.name)
+"""
+
+
+def on_the_host(*command, **variables):
+    environment = {name: os.environ[name] for name in ("PATH", "HOME")} | variables
+    command = [ROOT / "tests/support/null-cuda/null-cuda", "run", HOST, *command]
+    run = subprocess.run(
+        command, cwd=ROOT, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    )
+    print(run.stdout)
+    return run
+
+
+@pytest.fixture(scope="module")
+def search_path(tmp_path_factory):
+    site = tmp_path_factory.mktemp("site")
+    pip = ["python", "-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--no-compile"]
+    on_the_host(*pip, "--target", site, *(ROOT / "wheels").glob("*.whl")).check_returncode()
+    return os.pathsep.join(map(str, [site, *(ROOT / part for part in PARTS)]))
+
+
+def test_everything_but_the_operator_imports(search_path):
+    assert on_the_host("python", "-c", IMPORT_EVERYTHING, PYTHONPATH=search_path).returncode == 0
+
+
+def test_the_kernels_compile_on_the_oldest_triton(search_path):
+    tests = ["python", "-m", "pytest", "tests/kernels/test_compiled.py"]
+    assert on_the_host(*tests, PYTHONPATH=search_path).returncode == 0
+
+
+def test_the_check_runs_to_its_end_and_fails_only_on_values():
+    output = on_the_host("scripts/gpu-check", GPU_CHECK_SECONDS="2300", PAIRS="1").stdout
+    summary, table = output.split("== Summary\n")[1].split("== For docs/performance.md\n")
+    outcomes = re.findall(r"^the .*: (.*?),", summary, re.MULTILINE)
+    assert len(outcomes) == 8
+    assert set(outcomes) == {"passed", "failed"}
+    failures = re.findall(r"^    (.*)", summary, re.MULTILINE)
+    assert [line for line in failures if not re.search(r"^FAILED .* - (AssertionError|assert )", line)] == []
+    rows = dict(re.findall(r"^\| (.*?) \| (.*?) \|", table, re.MULTILINE))
+    assert {work for work, figure in rows.items() if figure.startswith("failed")} <= NEED_CUDNN_OR_SDPA
+    assert len(rows) == 45

@@ -1,0 +1,33 @@
+"""Folders for models of real sizes, which `randomWeights` serves with nothing to download."""
+
+import tokenizers
+from transformers import GenerationConfig, PreTrainedTokenizerFast, Qwen3Config
+
+
+def qwen3_config(shape):
+    return Qwen3Config(
+        architectures=["Qwen3ForCausalLM"],
+        vocab_size=shape.vocab_size,
+        hidden_size=shape.hidden_size,
+        intermediate_size=shape.intermediate_size,
+        num_hidden_layers=shape.layers,
+        num_attention_heads=shape.heads,
+        num_key_value_heads=shape.kv_heads,
+        head_dim=shape.head_size,
+        tie_word_embeddings=shape.tied_embeddings,
+        max_position_embeddings=40960,
+    )
+
+
+def write_without_weights(folder, config):
+    """Every token is some text, so that a router has as much to stream as with a real model."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    words = [f"Ġw{number}" for number in range(config.vocab_size - len(alphabet) - 1)]
+    vocabulary = {text: token for token, text in enumerate([*alphabet, *words, "<|end|>"])}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|end|>").save_pretrained(folder)
+    config.save_pretrained(folder)
+    GenerationConfig(do_sample=True, temperature=0.8, top_p=0.95).save_pretrained(folder)
+    return folder
