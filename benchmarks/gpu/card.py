@@ -1,4 +1,4 @@
-"""What the GPU's benchmarks share: the model's shape, timing, and the limits of the card itself."""
+"""What the GPU's benchmarks share: uneven rows, timing, and the limits of the card itself."""
 
 import functools
 import math
@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from disagg_worker.model.architecture import Architecture
 from disagg_worker.model.graphs import CudaGraphs
+from tests.support.shapes import QWEN_8B
 
 Measure = Callable[[], float]
 Rows = Iterator[tuple[str, Callable[[str], None]]]
@@ -18,17 +18,6 @@ Rows = Iterator[tuple[str, Callable[[str], None]]]
 DEVICE = torch.device("cuda")
 DTYPE = torch.bfloat16
 BLOCK = 16
-QWEN_8B = Architecture(
-    family="qwen3",
-    vocab_size=151936,
-    hidden_size=4096,
-    intermediate_size=12288,
-    layers=36,
-    heads=32,
-    kv_heads=8,
-    head_size=128,
-    head_norm=True,
-)
 TOKEN_BYTES = QWEN_8B.layers * QWEN_8B.kv_heads * 2 * QWEN_8B.head_size * DTYPE.itemsize
 _LEFT_FREE = 5 * 2**30  # for a step, and for the copy and the product that a row is measured against
 

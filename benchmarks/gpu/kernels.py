@@ -8,13 +8,14 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.gpu import card
-from benchmarks.gpu.card import BLOCK, DEVICE, DTYPE, QWEN_8B, TOKEN_BYTES, Measure, Rows
+from benchmarks.gpu.card import BLOCK, DEVICE, DTYPE, TOKEN_BYTES, Measure, Rows
 from benchmarks.pairs import compare
 from disagg_worker.kernels.interface import AttentionShape, Backend
 from disagg_worker.kernels.reference.backend import ReferenceBackend
 from disagg_worker.kernels.triton.backend import TritonBackend
 from disagg_worker.plan import LogitsProcessors
 from tests.support.kernels import Span, batch_of, empty_cache
+from tests.support.shapes import QWEN_8B
 
 SHAPE = AttentionShape(QWEN_8B.heads, QWEN_8B.kv_heads, QWEN_8B.head_size, DTYPE)
 PROMPT = 4096

@@ -8,7 +8,7 @@ import tempfile
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from benchmarks.gpu import card
-from benchmarks.gpu.card import BLOCK, DEVICE, DTYPE, QWEN_8B, Rows
+from benchmarks.gpu.card import BLOCK, DEVICE, DTYPE, Rows
 from benchmarks.pairs import compare, rate
 from disagg_worker.kernels.triton.backend import TritonBackend
 from disagg_worker.model.graphs import CudaGraphs
@@ -16,7 +16,7 @@ from disagg_worker.model.transformer import Transformer
 from disagg_worker.model.weights import RandomWeights
 from tests.support.engine import Stepper
 from tests.support.manifests import manifest
-from tests.support.shapes import qwen3_config, write_without_weights
+from tests.support.shapes import QWEN_8B, qwen3_config, write_without_weights
 from tests.support.up import Up, disagg
 
 STREAMS = 256
@@ -39,20 +39,15 @@ def _through_the_router(work: str) -> None:
     load = ["--concurrency", STREAMS, "--requests", STREAMS, "--input-tokens", 128, "--output-tokens", 256]
     with tempfile.TemporaryDirectory() as folder:
         write_without_weights(folder, qwen3_config(QWEN_8B))
-        with Up(manifest(folder, model=model, device="cuda", router={"localPrefillMaxTokens": 0})) as up:
+        with Up(manifest(folder, model=model, device="cuda")) as up:
             run = disagg("bench", up.url, *load, "--json", "-")
             gen = up.worker("gen")
     assert run.returncode == 0, run.stderr
     figures = json.loads(run.stdout)
     gaps = figures["interTokenLatency"]
-    print(f"| {work} | {figures['outputTokensPerSecond']:.0f} tokens/s | | | | |")
-    print(
-        f"| the same: the gap between tokens | p50 {gaps['p50']:.1f} ms, p99 {gaps['p99']:.1f} ms | | | | |"
-    )
-    print(
-        f"| the same: reading KV | {gen['kvBytesRead'] / gen['kvReadSeconds'] / 1e9:.3g} GB/s | | | | |",
-        flush=True,
-    )
+    print(f"| {work} | {figures['tokensPerSecond']:.0f} tokens/s | | | | |")
+    print(f"| its gaps between tokens | p50 {gaps['p50']:.1f} ms, p99 {gaps['p99']:.1f} ms | | | | |")
+    print(f"| its reads of KV | {gen['kvBytesRead'] / gen['kvReadSeconds'] / 1e9:.3g} GB/s | | | | |")
 
 
 def _beside_transformers(work: str) -> None:

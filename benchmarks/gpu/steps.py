@@ -7,7 +7,7 @@ import time
 import numpy as np
 
 from benchmarks.gpu import card
-from benchmarks.gpu.card import BLOCK, DEVICE, DTYPE, QWEN_8B, TOKEN_BYTES, Measure, Rows
+from benchmarks.gpu.card import BLOCK, DEVICE, DTYPE, TOKEN_BYTES, Measure, Rows
 from benchmarks.pairs import PAIRS, compare
 from disagg_core.wire import Sampling
 from disagg_worker.kernels.triton.backend import TritonBackend
@@ -16,6 +16,7 @@ from disagg_worker.model.transformer import Transformer
 from disagg_worker.model.weights import RandomWeights
 from disagg_worker.plan import LAST_SAMPLE, LogitsProcessors, Plan
 from tests.support.engine import Stepper
+from tests.support.shapes import QWEN_8B
 
 STEPS = 16  # in one measurement
 OUTPUT = 2 * (PAIRS + 2) * (STEPS + 4) + 64

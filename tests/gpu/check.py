@@ -19,7 +19,7 @@ _GRACE_SECONDS = 5
 class Stage(NamedTuple):
     name: str
     share: float
-    """The most of the time that it may take. The shares add up to more than 1, since few stages need theirs."""
+    """It may take this much of the time. The shares add up to more than 1, since few stages need theirs."""
     arguments: list[str]
 
 

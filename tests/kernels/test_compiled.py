@@ -9,9 +9,9 @@ from tests.support.processes import ROOT, clean_environment
 
 pytest.importorskip("triton")
 
-# What one block may use, from the CUDA programming guide. sm_80's code also runs on sm_86 and sm_89.
-SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
-SPILLED_BYTES = {80: 96, 90: 0}
+# What one block may use, from the CUDA programming guide. sm_80 is held to what sm_86 has.
+SHARED_MEMORY = {80: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+SPILLED_BYTES = {80: 96, 89: 96, 90: 0}
 
 
 @pytest.fixture(scope="module")
@@ -31,12 +31,13 @@ def compiled():
 @pytest.mark.parametrize("architecture", SHARED_MEMORY)
 def test_every_kernel_compiles_within_shared_memory_and_registers(compiled, architecture):
     kernels = compiled[architecture]
-    names = {"_rms_norm", "_silu_mul", "_rope_and_write", "_decode", "_merge", "_prefill"}
+    names = {"_rms_norm", "_silu_mul", "_rope_and_write", "_attention", "_merge", "_sample", "_logprobs"}
     assert {kernel["kernel"] for kernel in kernels} == names
     assert [kernel for kernel in kernels if kernel["shared"] > SHARED_MEMORY[architecture]] == []
     assert [kernel for kernel in kernels if kernel["stack"] > SPILLED_BYTES[architecture]] == []
     assert all(kernel["wide_loads"] for kernel in kernels if kernel["half"])
-    attention = [
-        kernel for kernel in kernels if kernel["kernel"] in ("_decode", "_prefill") and kernel["half"]
-    ]
+    attention = [kernel for kernel in kernels if kernel["kernel"] == "_attention" and kernel["half"]]
     assert all(kernel["tensor_cores"] for kernel in attention)
+    for kernel in attention:
+        two_buffers = 2 * kernel["keys"] * kernel["head_size"] * 2 * 2  # of K and V, in 16 bits
+        assert kernel["queries"] > 32 or kernel["shared"] >= two_buffers, kernel

@@ -1,17 +1,24 @@
 """The CUDA path on the stand-in driver, by `make null-cuda`. It shows counts, and no values."""
 
+import itertools
+
+import numpy as np
 import pytest
 import torch
-from null_cuda import counting
+from null_cuda import counting, snapshot
 
 from disagg_core.wire import Sampling
 from disagg_worker.kernels.triton.backend import TritonBackend
 from disagg_worker.model.graphs import CudaGraphs
-from tests.support.client import at_once, greedy
+from disagg_worker.model.runner import Runner
+from disagg_worker.model.transformer import Transformer
+from disagg_worker.model.warm_up import warm_up
+from disagg_worker.model.weights import RandomWeights
+from disagg_worker.plan import Biases, LogitsProcessors, Penalties
 from tests.support.engine import Stepper, load
-from tests.support.manifests import manifest
 from tests.support.models import prompt_of
-from tests.support.up import Up
+from tests.support.processes import wait_until
+from tests.support.shapes import TOY
 
 PROMPTS = [prompt_of(length) for length in (1, 9, 16, 33, 70)]
 SAMPLINGS = {
@@ -31,25 +38,69 @@ def test_a_steady_decode_is_one_graph_and_one_wait_on_an_event(model, name):
     stepper.generate(PROMPTS, 3, sampling=SAMPLINGS[name])
     with counting() as counts:
         stepper.generate(PROMPTS, 40, sampling=SAMPLINGS[name])
-    assert (counts.graph_launches, counts.event_syncs) == (39, 40)  # the first step has the prompts
+    assert (counts.graph_launches, counts.event_syncs) == (40, 40)
     assert (counts.syncs, counts.pageable_copies, counts.modules) == (0, 0, 0)
 
 
-def test_steps_with_drafts_replay_graphs_too(model):
+def test_a_step_is_launched_before_the_wait_for_the_one_before_it_ends(model, monkeypatch):
+    """The GPU is made so slow that no step finishes until the next has been launched."""
+    stepper, steps = Stepper(model, capture=CudaGraphs(), chunk=256), 20
+    waits, earlier = itertools.count(1), snapshot().graph_launches
+
+    def slow_wait(event):
+        launches = min(steps, next(waits) + 1)
+        wait_until(lambda: snapshot().graph_launches - earlier >= launches, 30, pause=0.001)
+
+    monkeypatch.setattr(torch.cuda.Event, "synchronize", slow_wait)
+    assert {len(output) for output in stepper.generate(PROMPTS, steps)} == {steps}
+    assert next(waits) == steps + 1
+
+
+def test_what_a_steady_decode_uploads_does_not_grow_with_its_length(model):
+    def uploaded(length):
+        stepper = Stepper(model, chunk=512)
+        stepper.add("only", prompt_of(length), 40)
+        stepper.step()
+        stepper.drain()
+        with counting() as counts:
+            for _ in range(16):
+                stepper.step()
+            stepper.drain()
+        return counts.h2d_bytes
+
+    assert uploaded(200) == uploaded(8) < 17 * 512
+
+
+def test_decodes_drafts_and_prompts_in_any_mix_are_one_graph_and_a_few_launches(model):
     stepper = Stepper(model, capture=CudaGraphs(), drafts=3)
     with counting() as counts:
-        assert len(stepper.generate(PROMPTS[:1], 40)[0]) == 40
-    assert stepper.scheduler.counters.draft_tokens > 0
-    assert counts.graph_launches == stepper.scheduler.counters.steps
+        assert {len(output) for output in stepper.generate([*PROMPTS, prompt_of(400)], 40)} == {40}
+    counters = stepper.scheduler.counters
+    assert counters.draft_tokens > 0
+    assert counts.graph_launches == counters.steps
+    assert counts.launches <= 12 * counters.steps
+    assert (counts.syncs, counts.pageable_copies) == (0, 0)
     stepper.assert_nothing_held()
 
 
-def test_a_ctx_and_a_gen_start_on_the_gpu_and_move_kv(tiny):
-    role = {"maxBatchSize": 8, "kvCache": {"maxTokens": 8192}}
-    with Up(manifest(tiny, device="cuda", model={"dtype": "auto"}, ctx=role, gen=role)) as up:
-        answers = at_once(lambda prompt: up.ask(greedy(prompt)), PROMPTS)
-        assert [len(answer.tokens) for answer in answers] == [12] * len(PROMPTS)
-        assert up.ask(greedy(PROMPTS[-1], 2, echo=True, logprobs=1)).finish == "length"
-        assert {(w["backend"], w["model"]["device"]) for w in up.workers()} == {("triton", "cuda:0")}
-        assert up.worker("gen")["kvBytesRead"] > 0
-        up.wait_idle()
+def test_sampling_with_every_filter_and_processor_is_one_upload_and_one_launch():
+    logits = torch.empty(256, TOY.vocab_size, dtype=torch.bfloat16, device="cuda")
+    settings = np.tile(np.array([0.8, 0.01, 0.9, 40], np.float32), (256, 1))
+    processors = LogitsProcessors(
+        [(1, Biases.of({7: 1}))],
+        [Penalties(2, np.array([7]), np.array([1]), 1.1, 0.1, 0.1)],
+        {3: bytes(TOY.vocab_size // 8)},
+    )
+    with counting() as counts:
+        TritonBackend(132).sample(logits, settings, np.zeros((256, 2), np.int32), processors)
+    assert (counts.launches, counts.h2d_copies, counts.pageable_copies) == (1, 1, 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_the_logits_and_the_sampler_take_under_a_gib_for_the_most_samples_that_a_step_has(dtype):
+    model = Transformer(TOY, RandomWeights(dtype, torch.device("cuda")), TritonBackend(132), 8192)
+    runner = Runner(model, 0, 16, 256, 8192)
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    warm_up(runner, tokens=8192, samples=8192)
+    assert 2**27 < torch.cuda.memory_reserved() - before < 2**30

@@ -1,7 +1,25 @@
-"""Folders for models of real sizes, which `randomWeights` serves with nothing to download."""
+"""Models of real sizes, and folders for them that `randomWeights` serves with nothing to download."""
+
+import dataclasses
 
 import tokenizers
 from transformers import GenerationConfig, PreTrainedTokenizerFast, Qwen3Config
+
+from disagg_worker.model.architecture import Architecture
+
+QWEN_8B = Architecture(
+    family="qwen3",
+    vocab_size=151936,
+    hidden_size=4096,
+    intermediate_size=12288,
+    layers=36,
+    heads=32,
+    kv_heads=8,
+    head_size=128,
+    head_norm=True,
+)
+TOY = dataclasses.replace(QWEN_8B, hidden_size=64, intermediate_size=64, layers=1, heads=2, kv_heads=1)
+"""Only its vocabulary is of a real size."""
 
 
 def qwen3_config(shape):

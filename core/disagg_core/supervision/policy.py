@@ -83,7 +83,7 @@ class _Turn:
         else:
             self.decision.restarts = [charge for charge in charged if self._due(spec, charge)]
             self._report_obstacle()
-            self._advise()
+            self._advise(spec)
             self._conclude(health(spec, self.seen, status, self.before))
 
     def note(self, worker: str | None, fault: Fault) -> Fault:
@@ -160,14 +160,14 @@ class _Turn:
             if not (last and condition and condition.reason == fault.reason) or _replaces(fault, last):
                 self.note(*blocked)
 
-    def _advise(self) -> None:
+    def _advise(self, spec: Spec) -> None:
         """Each is said once and keeps its first words, so that figures which drift cause no writes."""
         status, workers = self.status, self.seen.statuses
         rate, shown = transfer_rate(workers), status.kv_bytes_per_second or 0
         if rate and abs(rate - shown) > shown / 4:
             status.kv_bytes_per_second = round(rate)
         known = {each.reason: each for each in status.advisories}
-        found = {a.reason: a for a in advisories(self.spec, workers)}
+        found = {a.reason: a for a in advisories(spec, workers)}
         for reason in found.keys() - known.keys():
             self._event(reason, found[reason].message, warning=True)
         unheard = any(r.component != "router" and r.run and not r.status for r in self.seen.current)
