@@ -15,6 +15,14 @@ jobs:
         with: {python-version: "3.11"}
       - run: make lint
       - run: make test
+  null-cuda:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with: {python-version: "3.11"}
+      - run: make null-cuda
   e2e:
     runs-on: ubuntu-24.04 # which has docker, kind, kubectl and helm
     timeout-minutes: 60

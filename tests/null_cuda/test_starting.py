@@ -35,7 +35,7 @@ def test_the_8b_example_starts_with_room_for_its_longest_request_and_answers(tmp
         assert sorted(worker["model"]["device"] for worker in workers) == ["cuda:0", "cuda:1", "cuda:2"]
         assert min(map(pool_tokens, workers)) >= model["maxLength"]
         assert len(up.ask(greedy(prompt_of(300))).tokens) == 12
-        assert sum(worker["kvTokensRead"] for worker in up.workers()) > 0
+        up.wait(lambda: any(worker["kvTokensRead"] for worker in up.workers()))
         longest = greedy(prompt_of(model["maxLength"] - 12), temperature=1, top_p=0.9, logprobs=5)
         assert len(up.ask(longest).tokens) == 12
         assert "SmallKVCache" not in up.log
