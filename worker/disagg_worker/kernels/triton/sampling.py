@@ -90,7 +90,7 @@ def _process(
         places = scores + tl.load(penalties + entries, entries < count, 0)
         uses = tl.load(penalties + count + entries, entries < count, 0).to(tl.float32)
         old = tl.load(places, entries < count, 0)
-        repeated = tl.where(old < 0, old * repetition, old / repetition)
+        repeated = tl.where(old < 0, old * repetition, tl.div_rn(old, repetition))
         tl.store(places, repeated - frequency * uses - tl.where(uses > 0, presence, 0.0), entries < count)
     tl.debug_barrier()
 
