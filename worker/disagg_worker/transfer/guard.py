@@ -12,11 +12,9 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
-import torch
-
 from disagg_worker.connectors.interface import Access, Buffer, Connector, Load, Save
 from disagg_worker.kernels.kv_cache import KVCache
+from disagg_worker.transfer.block_io import BlockIO
 from disagg_worker.transfer.interface import ConnectorCopy, Ended
 
 log = logging.getLogger(__name__)
@@ -48,9 +46,8 @@ class Guard:
         self.warning: str | None = None
         """What the connector says that it cannot do for now."""
         self._connector, self._timeout, self._wake = connector, timeout, wake
-        self._blocks = cache.data.flatten(1)
+        self._blocks = BlockIO(cache)
         self._suffix = f"-{cache.group.heads.start}-{cache.group.heads.stop}"
-        self._stream = torch.cuda.Stream(cache.data.device) if cache.data.is_cuda else None
         self._entries: dict[int, _Entry] = {}  # oldest first
         self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._call_began: float | None = None
@@ -61,15 +58,10 @@ class Guard:
 
     def start(self, transfer_id: int, job: ConnectorCopy) -> None:
         def put(index: int, data: Buffer) -> None:
-            block, given = self._blocks[job.blocks[index]], np.frombuffer(data, np.uint8)
-            if len(given) != len(block):
-                raise ValueError(f"a block has {len(block)} bytes, and {len(given)} were written")
-            with self._own_stream():
-                block.copy_(torch.tensor(given))
+            self._blocks.write(job.blocks[index], data)
 
         def get(index: int) -> bytes:
-            with self._own_stream():
-                return self._blocks[job.blocks[index]].cpu().numpy().tobytes()
+            return self._blocks.read(job.blocks[index])
 
         access = Access(get, put)
         entry = self._entries[transfer_id] = _Entry(job, access, time.monotonic())
@@ -77,10 +69,6 @@ class Guard:
             self._shut(entry, "it is still blocked in an earlier call")
         else:
             self._calls.put(functools.partial(self._hand_over, entry))
-
-    def _own_stream(self) -> contextlib.AbstractContextManager[object]:
-        """On the engine's stream each copy would wait for a step. Blocks are at rest while they are ours."""
-        return torch.cuda.stream(self._stream) if self._blocks.is_cuda else contextlib.nullcontext()
 
     def abandon(self, transfer_id: int) -> None:
         if entry := self._entries.get(transfer_id):
