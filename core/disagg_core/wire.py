@@ -17,6 +17,8 @@ HEARTBEAT_SECONDS = 0.2
 MAX_LOGPROBS = 20
 MAX_PARSER_ITEMS = 20_000
 """The most ways on that a grammar may have at one place. Each optional property of a schema takes four."""
+TX_SEGMENT_VARIABLE = "UCX_TCP_TX_SEG_SIZE"
+RX_SEGMENT_VARIABLE = "UCX_TCP_RX_SEG_SIZE"
 
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**63)]
@@ -165,12 +167,37 @@ class Failure:
 # GEN to CTX, on a subscription
 
 
+@dataclass(slots=True, frozen=True)
+class Transport:
+    """The settings that two workers must share to move KV. If they differ, a read can crash GEN.
+
+    The defaults are UCX's own, and stand for a worker of 0.1.0, which states none.
+    """
+
+    tx_segment_bytes: int = 8 * 2**10
+    rx_segment_bytes: int = 64 * 2**10
+
+    @property
+    def variables(self) -> dict[str, int]:
+        return {TX_SEGMENT_VARIABLE: self.tx_segment_bytes, RX_SEGMENT_VARIABLE: self.rx_segment_bytes}
+
+    def differences(self, other: "Transport") -> list[str]:
+        theirs = other.variables
+        return [
+            f"{name} ({size} and {theirs[name]})"
+            for name, size in self.variables.items()
+            if size != theirs[name]
+        ]
+
+
 @dataclass(slots=True)
 class Subscribe:
     attempt: str
     first_block: Annotated[int, Field(ge=0)]
     """GEN has the blocks before this one in its own cache."""
     type: Literal["subscribe"] = "subscribe"
+    transport: Transport | None = None
+    """A GEN that states its own also checks the lease's, and prefills for itself if they differ."""
 
 
 @dataclass(slots=True)
@@ -204,6 +231,7 @@ class Lease:
     prompt_hash: str
     pools: list[Pool]
     type: Literal["lease"] = "lease"
+    transport: Transport = Transport()
 
 
 @dataclass(slots=True)

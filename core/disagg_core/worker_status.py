@@ -231,6 +231,7 @@ class _Description(Record):
     """The native kernels' instruction set, or why a CPU serves without them."""
     capabilities: list[str] = []
     """These are plain strings, since a later release may list some that this one does not know."""
+    transport: wire.Transport = wire.Transport()
     ranks: int = 1
     engine_pids: list[int] = []
     """By rank."""
@@ -243,14 +244,27 @@ class WorkerStatus(Activity, _Description):
     def pool_tokens(self) -> int:
         return self.blocks.total * self.model.identity.block_size if self.model else 0
 
+    def pairs_with(self, other: "WorkerStatus") -> bool:
+        """Says whether KV from one of these workers is right for the other, and can be moved there."""
+        return self.fingerprint == other.fingerprint and self.transport == other.transport
+
 
 def mismatches(workers: list[WorkerStatus]) -> list[str]:
     """For each GEN that has CTX workers but can pair with none, the fields that keep them apart."""
-    loaded = [(worker, worker.model.identity) for worker in workers if worker.model]
-    contexts = [(worker, identity) for worker, identity in loaded if worker.role == "ctx"]
+    loaded = [worker for worker in workers if worker.model]
+    contexts = [worker for worker in loaded if worker.role == "ctx"]
     return [
-        f"{gen.name} cannot read KV from {ctx.name}: they differ in {', '.join(ours.differences(theirs))}."
-        for gen, ours in loaded
-        if gen.role == "gen" and all(ours != theirs for _, theirs in contexts)
-        for ctx, theirs in contexts
+        describe_mismatch(gen.name, ctx.name, _differences(gen, ctx))
+        for gen in loaded
+        if gen.role == "gen" and all(_differences(gen, ctx) for ctx in contexts)
+        for ctx in contexts
     ]
+
+
+def describe_mismatch(gen: str, ctx: str, differences: list[str]) -> str:
+    return f"{gen} cannot read KV from {ctx}: they differ in {', '.join(differences)}."
+
+
+def _differences(gen: WorkerStatus, ctx: WorkerStatus) -> list[str]:
+    assert gen.model and ctx.model
+    return gen.model.identity.differences(ctx.model.identity) + gen.transport.differences(ctx.transport)

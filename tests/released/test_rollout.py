@@ -36,6 +36,40 @@ def test_old_and_new_routers_ctxs_and_gens_work_in_every_combination(tiny, refer
         rig.assert_clean(reference)
 
 
+def segments(size):
+    return {"UCX_TCP_TX_SEG_SIZE": size, "UCX_TCP_RX_SEG_SIZE": size}
+
+
+def test_workers_whose_segment_sizes_differ_serve_without_a_transfer_under_either_router(tiny, reference):
+    old = released_environment()
+    environments = {0: old, 1: segments("1M"), 2: old, 3: segments("512k")}
+    roles = ("ctx", "ctx", "gen", "gen")
+    with Rig(tiny, roles, environments=environments, recovery={"peerTimeoutSeconds": 100}) as rig:
+        old_router = rig.add_router(environment=old)
+        rig.wait_whole()
+        old_ctx, new_ctx, old_gen, new_gen = rig.members
+        incarnations = [member.status()["incarnation"] for member in rig.members]
+        assert new_ctx.status()["transport"] == {"txSegmentBytes": 2**20, "rxSegmentBytes": 2**20}
+        # An old GEN cannot do without its source, so its router has to try again.
+        for ctx, gen, retries in ((new_ctx, old_gen, 1), (old_ctx, new_gen, 0), (new_ctx, new_gen, 0)):
+            other_ctx, other_gen = (member for member in rig.members if member not in (ctx, gen))
+            with rig.hiding(other_ctx), rig.hiding(other_gen):
+                [mismatch] = rig.status()["mismatches"]
+                assert mismatch.startswith(f"{gen.name} cannot read KV from {ctx.name}: they differ in UCX_")
+                for router, refusals in ((rig.router, 0), (old_router, retries)):
+                    prompt = prompt_of(161, (ctx.name, gen.name, router.port))
+                    before = router.metric("disagg_retries_total")
+                    reference.assert_exact(prompt, router.ask(greedy(prompt)).tokens, 12)
+                    assert router.metric("disagg_retries_total") - before == refusals
+        # Only the old router had paired them, and the new CTX computed nothing for it.
+        assert rig.log.count("gen-1 cannot read KV from") == 2
+        assert new_ctx.status()["steps"] == 0
+        assert [gen.status()["kvBytesRead"] for gen in (old_gen, new_gen)] == [0, 0]
+        assert [member.status()["incarnation"] for member in rig.members] == incarnations
+        assert [member.status()["state"] for member in rig.members] == ["Serving"] * 4
+        rig.assert_clean(reference)
+
+
 @pytest.mark.parametrize("dtype", ["auto", "bfloat16"])
 def test_disk_entries_that_the_first_release_wrote_are_hits(tiny, reference, tmp_path, dtype):
     gen = {"kvCache": {"connector": {"name": "disk", "options": {"path": str(tmp_path)}}}}

@@ -1,5 +1,6 @@
 """Which worker a request gets, under each policy."""
 
+from disagg_core.wire import Transport
 from disagg_core.worker_status import Blocks, Capability, Identity, LoadedModel, WorkerStatus
 from disagg_router.workers.placement import Need, Placement
 from disagg_router.workers.prefixes import BlockHashes, Prefixes
@@ -105,3 +106,12 @@ def test_a_prompt_is_hashed_once_for_all_of_its_choices():
     answers = [hashes.of(Watched(prompt + [choice] * 16), 16) for choice in range(16)]
     assert Watched.reads == 125 + 16
     assert answers[3] == BlockHashes([]).of(prompt + [3] * 16, 16)
+
+
+def test_a_gen_is_paired_only_with_a_ctx_that_has_its_transport():
+    pool = workers("gen", "ctx", "ctx")
+    pool[0].status.transport = Transport(2**20, 2**20)
+    assert place(Placement(True, True), pool, prompt_of(100)) == "0"
+    assert place(Placement(True, False), pool, prompt_of(100)) is None
+    pool[2].status.transport = Transport(2**20, 2**20)
+    assert place(Placement(True, True), pool, prompt_of(100)) == "02"

@@ -158,10 +158,7 @@ def _can_take(gen: Remote, need: Need) -> bool:
 
 
 def _contexts(gen: Remote, workers: Sequence[Remote]) -> list[Remote]:
-    fingerprint = gen.status.fingerprint
-    return [
-        w for w in workers if w.status.role == "ctx" and w.serving and w.status.fingerprint == fingerprint
-    ]
+    return [w for w in workers if w.status.role == "ctx" and w.serving and w.status.pairs_with(gen.status)]
 
 
 def _late(worker: Remote, now: float) -> bool:

@@ -135,7 +135,7 @@ class Pool:
         """This makes its pod ready, and an old one goes. Without the fallback, half a pair is of no use."""
         if self._settings.local_prefill_fallback or not self._settings.disaggregated:
             return worker.readable
-        alike = [other for other in self.workers if other.status.fingerprint == worker.status.fingerprint]
+        alike = [other for other in self.workers if other.status.pairs_with(worker.status)]
         return worker.readable and {other.status.role for other in alike if other.serving} == {"ctx", "gen"}
 
     def _heard(self, status: WorkerStatus) -> None:

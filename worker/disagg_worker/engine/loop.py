@@ -20,6 +20,7 @@ from disagg_worker.engine.messages import (
     Offered,
     Report,
     StartPrefill,
+    Unpaired,
 )
 from disagg_worker.engine.pipeline import Pipeline
 from disagg_worker.engine.ranks import Abandon, Leader, RankReport, Start
@@ -90,6 +91,8 @@ class Engine:
                 scheduler.offered(attempt, offer, pools, now)
             case Confirmed(attempt):
                 scheduler.confirmed(attempt, now)
+            case Unpaired(attempt, problem):
+                scheduler.unpaired(attempt, problem)
             case EndLease(attempt):
                 scheduler.remove(attempt, finished=True)
             case Abort(attempt):

@@ -5,7 +5,7 @@ import struct
 from dataclasses import dataclass
 
 from disagg_core.record import Record
-from disagg_core.wire import Generate, Offer, Pool
+from disagg_core.wire import Generate, Offer, Pool, Transport
 from disagg_core.worker_status import Activity, Fault, LoadedModel, Progress
 from disagg_worker.scheduling.output import Event
 
@@ -44,6 +44,13 @@ class Confirmed:
 
 
 @dataclass(slots=True)
+class Unpaired:
+    attempt: str
+    problem: str
+    """Why no KV can be read from its CTX."""
+
+
+@dataclass(slots=True)
 class Abort:
     attempt: str
 
@@ -71,6 +78,7 @@ class Loaded:
     backend: str
     backend_note: str | None
     tokenizer_files: dict[str, str]
+    transport: Transport
 
 
 @dataclass(slots=True)
@@ -107,7 +115,7 @@ class Heartbeat:
     collectives: int
 
 
-Command = Generate | StartPrefill | Offered | Confirmed | Abort | EndLease | ArmGate
+Command = Generate | StartPrefill | Offered | Confirmed | Unpaired | Abort | EndLease | ArmGate
 Update = Loading | Loaded | Joined | Report | Turned | Heartbeat | Fault
 
 

@@ -10,6 +10,7 @@ import torch
 
 from disagg_core.errors import WorkerError
 from disagg_core.settings import WorkerSettings
+from disagg_core.wire import Transport
 from disagg_core.worker_status import Fault, Identity, LoadedModel, Progress
 from disagg_worker.engine.channel import Channel
 from disagg_worker.engine.grammars import Grammars
@@ -76,11 +77,13 @@ def start(settings: WorkerSettings, rank_config: RankConfig, channel: Channel) -
     own = Rank(rank, Executor(runner, channel.wake))
     [cache] = runner.caches
     pool = None
+    transport = Transport()
     if settings.transfers:
         from disagg_worker.transfer.nixl_reads import NixlReads  # Linux only
 
         own.reads = reads = NixlReads(rank_config.incarnation, rank, cache, channel.wake)
         pool = reads.pool
+        transport = reads.transport
     if connector:
         own.guard = Guard(connector, cache, settings.peer_timeout, channel.wake)
 
@@ -105,7 +108,7 @@ def start(settings: WorkerSettings, rank_config: RankConfig, channel: Channel) -
         channel, scheduler, leader, grammars, fingerprint, wanted.name if wanted else None, gate, suppressed
     )
     engine.turn(0)  # its report has the size of the pool
-    channel.send(Loaded(loaded, backend.name, backend_note, tokenizer_files.texts))
+    channel.send(Loaded(loaded, backend.name, backend_note, tokenizer_files.texts, transport))
     channel.send(joined())
     return engine
 

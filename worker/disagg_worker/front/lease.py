@@ -13,6 +13,8 @@ from aiohttp import web
 from pydantic import ValidationError
 
 from disagg_core import wire
+from disagg_core.errors import Code
+from disagg_core.worker_status import describe_mismatch
 from disagg_worker.engine.messages import Abort, EndLease, StartPrefill
 from disagg_worker.front.legs import OpenLeg
 from disagg_worker.front.worker import Worker
@@ -34,17 +36,37 @@ async def serve_subscription(worker: Worker, request: web.Request) -> web.Stream
         leg = await worker.legs.expect(subscribe.attempt)
         if not leg.subscribed:
             leg.subscribed = True
-            await _send(socket, await _lease(worker, leg, subscribe, socket))
+            await _send(
+                socket, _refuse(worker, leg, subscribe) or await _lease(worker, leg, subscribe, socket)
+            )
     return socket
+
+
+def _refuse(worker: Worker, leg: OpenLeg, subscribe: wire.Subscribe) -> wire.LeaseEvent | None:
+    """Ends the leg of a GEN with another transport, and returns the last word, which names no pool."""
+    differences = (subscribe.transport or wire.Transport()).differences(worker.transport)
+    if not differences:
+        return None
+    leg.tell(wire.Done())
+    if subscribe.transport:
+        return _terms(worker, leg, [])
+    # A GEN of 0.1.0 cannot do without its source. Its router tries again, without this CTX.
+    return wire.Failure(Code.TRANSFER_FAILED, describe_mismatch("GEN", worker.settings.name, differences))
+
+
+def _terms(worker: Worker, leg: OpenLeg, pools: list[wire.Pool]) -> wire.Lease:
+    assert worker.fingerprint
+    prompt_hash = wire.digest(leg.request.tokens).hex()
+    return wire.Lease(worker.incarnation, worker.fingerprint, prompt_hash, pools, transport=worker.transport)
 
 
 async def _lease(
     worker: Worker, leg: OpenLeg, subscribe: wire.Subscribe, socket: web.WebSocketResponse
 ) -> wire.LeaseEvent:
     """Returns the last word: yes, or why not."""
-    assert worker.pools and worker.fingerprint
+    assert worker.pools
     attempt, tokens = leg.request.attempt, leg.request.tokens
-    lease = wire.Lease(worker.incarnation, worker.fingerprint, wire.digest(tokens).hex(), worker.pools)
+    lease = _terms(worker, leg, worker.pools)
     worker.engine.send(StartPrefill(attempt, tokens[:-1], subscribe.first_block))
     offering = asyncio.create_task(_offer(leg, lease, socket))
     release = asyncio.create_task(socket.receive())

@@ -2,22 +2,27 @@
 
 import asyncio
 import contextlib
+import logging
 
 import aiohttp
 from pydantic import ValidationError
 
 from disagg_core import wire
 from disagg_core.errors import Code
-from disagg_worker.engine.messages import Confirmed, Offered
+from disagg_core.worker_status import describe_mismatch
+from disagg_worker.engine.messages import Confirmed, Offered, Unpaired
 from disagg_worker.front.lease import ping_interval
 from disagg_worker.front.legs import OpenLeg
 from disagg_worker.front.worker import Worker
+
+log = logging.getLogger(__name__)
 
 
 async def subscribe(worker: Worker, session: aiohttp.ClientSession, leg: OpenLeg, source: wire.Peer) -> None:
     """Starts once the engine has reserved blocks. Cancelling it drops the lease."""
     request = await leg.transfer.get()
     assert isinstance(request, wire.Subscribe)
+    request.transport = worker.transport
     timeout = worker.settings.peer_timeout
     try:
         async with asyncio.timeout(timeout):
@@ -45,14 +50,19 @@ async def _follow(
     while True:
         event = wire.LEASE_EVENT.validate_json(await socket.receive_bytes())
         match event:
-            case wire.Lease() if not (mismatch := _mismatch(worker, leg, source, event)):
-                pools = event.pools
-            case wire.Lease():
+            case wire.Lease() if mismatch := _mismatch(worker, leg, source, event):
                 problem = (
                     f"{source.name} offered KV with another {mismatch} than {worker.settings.name} expects."
                 )
                 leg.tell(wire.Failure(Code.TRANSFER_FAILED, problem))
                 return
+            case wire.Lease() if differences := worker.transport.differences(event.transport):
+                problem = describe_mismatch(worker.settings.name, source.name, differences)
+                log.warning("%s", problem)
+                worker.engine.send(Unpaired(attempt, problem))
+                return
+            case wire.Lease():
+                pools = event.pools
             case wire.Offer() if pools:
                 worker.engine.send(Offered(attempt, event, pools))
             case wire.Held() if pools and leg.released:

@@ -62,6 +62,10 @@ class Worker:
     def pools(self) -> list[wire.Pool]:
         return [joined.pool for _, joined in sorted(self._joined.items()) if joined.pool]
 
+    @property
+    def transport(self) -> wire.Transport:
+        return self.loaded.transport if self.loaded else wire.Transport()
+
     def status(self, url: str) -> WorkerStatus:
         activity, loaded = dict(self._activity), self.loaded
         if not self.working:
@@ -81,6 +85,7 @@ class Worker:
             backend=loaded.backend if loaded else None,
             backend_note=loaded.backend_note if loaded else None,
             capabilities=list(Capability),
+            transport=self.transport,
             ranks=self.settings.ranks,
             engine_pids=self.engine.pids,
             max_batch_size=self.settings.max_batch_size,

@@ -18,12 +18,14 @@ from nixl import _bindings as nixl
 from disagg_core.wire import Peer, Pool
 from disagg_worker.kernels.kv_cache import KVCache
 from disagg_worker.transfer.interface import Ended, RemoteRead
+from disagg_worker.transfer.transport import choose_transport, ucx_variables
 
 log = logging.getLogger(__name__)
 
 _SEGMENTS = {"cpu": nixl.DRAM_SEG, "cuda": nixl.VRAM_SEG}
 _POLL_SECONDS = (0.0002, 0.01)  # from a fresh read to one that is stuck
 _IDLE_PEER_SECONDS = 60
+_PROBE_SECONDS = 0.5
 
 
 @dataclass
@@ -50,6 +52,8 @@ class NixlReads:
     def __init__(self, incarnation: str, rank: int, cache: KVCache, wake: Callable[[], None]) -> None:
         blocks = cache.data
         heads = cache.group.heads
+        self.transport = choose_transport(os.environ, blocks.is_cuda)
+        os.environ.update(ucx_variables(os.environ, self.transport, blocks.is_cuda))
         # The Python wrapper's progress thread spins a whole core, so the agent comes from the bindings.
         # The thread is needed: without it, a read from an idle CTX never finishes.
         config = nixl.nixlAgentConfig()
@@ -65,6 +69,7 @@ class NixlReads:
         self.pool = Pool(metadata, memory, index, blocks.data_ptr(), heads.start, len(heads))
         self._rank, self._head_bytes = rank, blocks[0, 0].nbytes
         self._busy_since = 0.0
+        self._last_probe = 0.0
         self._wake = wake
         self._jobs: queue.SimpleQueue[tuple[int, RemoteRead]] = queue.SimpleQueue()
         self._ended: queue.SimpleQueue[Ended] = queue.SimpleQueue()
@@ -91,11 +96,12 @@ class NixlReads:
             pause, longest = _POLL_SECONDS
             while True:
                 with contextlib.suppress(queue.Empty):
-                    self._post(*self._jobs.get(timeout=pause if self._posted else 1))
+                    self._post(*self._jobs.get(timeout=pause if self._posted else _PROBE_SECONDS))
                     pause = _POLL_SECONDS[0]
                 pause = min(pause * 1.1, longest)
                 for transfer_id in list(self._posted):
                     self._check(transfer_id)
+                self._probe_idle_peers()
                 self._disconnect_unused()
         except BaseException:
             log.exception("The NIXL thread failed, and no read can end without it.")
@@ -175,10 +181,31 @@ class NixlReads:
             connection.agents[rank] = self._agent.loadRemoteMD(base64.b64decode(job.pools[rank].agent))
         return connection.agents[rank]
 
+    def _probe_idle_peers(self) -> None:
+        """NIXL tells of a peer's death only when something is sent there.
+
+        Until we disconnect, that peer's pool stays mapped here, and its successor lacks the memory.
+        """
+        now = time.monotonic()
+        if now - self._last_probe < _PROBE_SECONDS:
+            return
+        self._last_probe = now
+        self._agent.getNotifs({})  # NIXL keeps our peers' probes until they are taken
+        for connection in self._connections.values():
+            if connection.reads or connection.stale:
+                continue
+            try:
+                for agent in connection.agents.values():
+                    self._agent.genNotif(agent, "")
+            except Exception:  # NIXL's errors share no base class
+                connection.stale = True
+
     def _disconnect_unused(self) -> None:
+        """A GPU keeps an idle peer that lives: once its pool is closed, UCX opens it anew for every read."""
         idle_since = time.monotonic() - _IDLE_PEER_SECONDS
         for incarnation, connection in list(self._connections.items()):
-            if not connection.reads and (connection.stale or connection.last_used < idle_since):
+            expired = self.pool.memory == "cpu" and connection.last_used < idle_since
+            if not connection.reads and (connection.stale or expired):
                 for agent in self._connections.pop(incarnation).agents.values():
                     with contextlib.suppress(nixl.nixlNotFoundError):  # NIXL forgets a dead peer by itself
                         self._agent.invalidateRemoteMD(agent)
