@@ -15,7 +15,7 @@ SPILLED_BYTES = {80: 96, 89: 96, 90: 0}
 
 
 @pytest.fixture(scope="module")
-def compiled():
+def compiled(repeats):
     """By architecture. Each takes most of a minute of one core, so they run side by side."""
 
     def compile_for(architecture):
@@ -23,12 +23,13 @@ def compiled():
         lines = subprocess.check_output(command, env=clean_environment(), cwd=ROOT).splitlines()
         return [json.loads(line) for line in lines]
 
+    architectures = repeats([80, 90], [80, 89, 90])
     with ThreadPoolExecutor() as threads:
-        return dict(zip(SHARED_MEMORY, threads.map(compile_for, SHARED_MEMORY), strict=True))
+        return dict(zip(architectures, threads.map(compile_for, architectures), strict=True))
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("architecture", SHARED_MEMORY)
+@pytest.mark.parametrize("architecture", [80, pytest.param(89, marks=pytest.mark.long), 90])
 def test_every_kernel_compiles_within_shared_memory_and_registers(compiled, architecture):
     kernels = compiled[architecture]
     names = {"_rms_norm", "_silu_mul", "_rope_and_write", "_attention", "_merge", "_sample", "_logprobs"}

@@ -29,7 +29,7 @@ class AttentionTiling(NamedTuple):
 
 class SamplerTiles(NamedTuple):
     tokens: int = 2048
-    warps: int = 16
+    warps: int = 8
     bits: int = 3
     """Each pass over a row finds this many bits of a threshold."""
 
