@@ -20,7 +20,12 @@ DECODE = [
     {"warps": 8},
 ]
 WIDE = [{"stages": 3}, {"keys": 32}, {"keys": 128, "stages": 3}, {"queries": 64, "warps": 4, "stages": 3}]
-SAMPLER = [{"warps": 16}, {"tokens": 4096, "warps": 16}, {"tokens": 4096, "warps": 16, "bits": 2}, {"bits": 2}]
+SAMPLER = [
+    {"warps": 16},
+    {"tokens": 4096, "warps": 16},
+    {"tokens": 4096, "warps": 16, "bits": 2},
+    {"bits": 2},
+]
 
 
 def rows() -> Rows:

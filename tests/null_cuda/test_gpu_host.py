@@ -11,7 +11,7 @@ from tests.support.processes import ROOT
 pytestmark = [pytest.mark.long, pytest.mark.timeout(2400)]
 
 HOST = ROOT / ".venv-gpu-host"
-PARTS = ["cli", "core", "router", "worker"]
+PARTS = ["cli", "core", "operator", "router", "worker"]
 NEED_CUDNN_OR_SDPA = {"prefill attention, 4,096", "256 mixed requests, 0.6B"}
 IMPORT_EVERYTHING = """
 import importlib, pkgutil

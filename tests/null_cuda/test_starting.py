@@ -1,7 +1,6 @@
 """Workers starting on the stand-in's cards. It shows what fits and what is compiled, and no values."""
 
 import ctypes
-import dataclasses
 
 import pytest
 import torch
@@ -31,7 +30,7 @@ def test_the_8b_example_starts_with_room_for_its_longest_request_and_answers(tmp
     model |= {"name": str(write_without_weights(tmp_path, qwen3_config(QWEN_8B))), "randomWeights": True}
     with Up(document, NULL_CUDA_CARD=card, NULL_CUDA_GPUS="3") as up:
         workers = up.workers()
-        print({worker["name"]: pool_tokens(worker) for worker in workers})
+        print({worker["name"]: pool_tokens(worker) for worker in workers})  # for docs/performance.md
         assert sorted(worker["model"]["device"] for worker in workers) == ["cuda:0", "cuda:1", "cuda:2"]
         assert min(map(pool_tokens, workers)) >= model["maxLength"]
         assert len(up.ask(greedy(prompt_of(300))).tokens) == 12
@@ -75,7 +74,7 @@ def test_an_old_driver_is_refused_with_both_versions(tiny):
 
 @pytest.mark.long
 def test_a_pool_below_the_models_length_is_warned_of(tmp_path):
-    folder = write_without_weights(tmp_path, qwen3_config(dataclasses.replace(QWEN_8B, layers=42)))
+    folder = write_without_weights(tmp_path, qwen3_config(QWEN_8B))
     with Up(manifest(folder, device="cuda", model=RANDOM, **AGGREGATED), NULL_CUDA_CARD="l4") as up:
         tokens = pool_tokens(up.worker("gen"))
         assert f"memory for {tokens} tokens" in up.wait_for("\nSmallKVCache: (.*)")[1]

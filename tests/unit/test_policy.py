@@ -5,10 +5,13 @@ import pytest
 from disagg_core.supervision.observation import Replica
 from disagg_core.supervision.policy import releases
 from disagg_core.worker_status import (
+    Blocks,
     ConnectorStatus,
     Fault,
     GateFailure,
     GateStatus,
+    Identity,
+    LoadedModel,
     Quarantine,
 )
 from tests.support.supervisor import Supervisor, crashed, replica
@@ -122,6 +125,20 @@ def test_a_slow_link_is_warned_of_once_and_its_rate_is_rewritten_only_when_it_mo
     assert [turn(0, 1), turn(1, 4), turn(2, 4.2)] == [(8e6, ["Ready"]), (2e6, ["SlowTransfer"]), (2e6, [])]
     assert "2000 tokens/s against 2667" in supervisor.status.advisories[0].message
     assert turn(3, 1) == (8e6, []) and not supervisor.status.advisories
+
+
+@pytest.mark.parametrize(
+    ("blocks", "cache", "events"),
+    [(255, {}, ["SmallKVCache", "Ready"]), (256, {}, ["Ready"]), (255, {"maxTokens": 4080}, ["Ready"])],
+)
+def test_a_pool_that_memory_keeps_below_the_models_length_is_warned_of(blocks, cache, events):
+    identity = Identity(weights="", config="", tokenizer="", dtype="", block_size=16, kv_layout=1)
+    model = LoadedModel(
+        name="m", identity=identity, device="cuda:0", vocab_size=9, max_length=4096, eos_tokens=[]
+    )
+    supervisor = Supervisor(gen={"kvCache": cache})
+    supervisor.turn(0, gen=replica("gen", model=model, blocks=Blocks(total=blocks)))
+    assert supervisor.events == events
 
 
 def test_a_connector_that_is_off_shows_in_the_status():

@@ -15,7 +15,7 @@ def transfer_rate(workers: Sequence[WorkerStatus]) -> float | None:
     return sum(worker.kv_bytes_read for worker in workers) / seconds if seconds else None
 
 
-def advisories(spec: Spec, workers: Sequence[WorkerStatus]) -> Iterator[Advisory]:
+def advisories(workers: Sequence[WorkerStatus]) -> Iterator[Advisory]:
     for worker in workers:
         if (connector := worker.connector) and connector.state == "Off":
             problem = f"{worker.name} serves without its connector {connector.name}. {connector.problem}"
@@ -30,14 +30,6 @@ def advisories(spec: Spec, workers: Sequence[WorkerStatus]) -> Iterator[Advisory
             yield Advisory(
                 reason="IgnoredSettings", message=f"{problem}, so transformers may answer otherwise."
             )
-        sized_itself = getattr(spec, worker.role).kv_cache.max_tokens is None
-        if worker.model and sized_itself and 0 < worker.pool_tokens < worker.model.max_length:
-            problem = (
-                f"{worker.name} has memory for {worker.pool_tokens} tokens of KV, so longer requests are "
-                f"refused, although the model takes {worker.model.max_length}. Give it more memory, or lower "
-                f"spec.model.maxLength or spec.{worker.role}.maxBatchTokens."
-            )
-            yield Advisory(reason="SmallKVCache", message=problem)
         if worker.backend == "torch" and worker.backend_note:
             problem = f"{worker.name} serves on the slower torch back end, because {worker.backend_note}"
             yield Advisory(reason="SlowBackend", message=problem)
@@ -52,3 +44,16 @@ def advisories(spec: Spec, workers: Sequence[WorkerStatus]) -> Iterator[Advisory
                 f"{1 / computing:.0f}. Give the pods RDMA, or set spec.ctx.replicas to 0."
             )
             yield Advisory(reason="SlowTransfer", message=problem)
+
+
+def small_pools(spec: Spec, workers: Sequence[WorkerStatus]) -> Iterator[Advisory]:
+    """A pool whose size the spec sets is as small as it was meant to be."""
+    for worker in workers:
+        sized_itself = getattr(spec, worker.role).kv_cache.max_tokens is None
+        if worker.model and sized_itself and 0 < worker.pool_tokens < worker.model.max_length:
+            problem = (
+                f"{worker.name} has memory for {worker.pool_tokens} tokens of KV, so longer requests are "
+                f"refused, although the model takes {worker.model.max_length}. Give it more memory, or lower "
+                f"spec.model.maxLength or spec.{worker.role}.maxBatchTokens."
+            )
+            yield Advisory(reason="SmallKVCache", message=problem)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from disagg_core.errors import Reason
 from disagg_core.spec import COMPONENTS, RESTARTS_PER_REPLICA, Component, Spec
-from disagg_core.supervision.advisories import advisories, transfer_rate
+from disagg_core.supervision.advisories import advisories, small_pools, transfer_rate
 from disagg_core.supervision.blame import Charge, charges
 from disagg_core.supervision.fill import overall_fill
 from disagg_core.supervision.health import Verdict, health, obstacle
@@ -167,7 +167,7 @@ class _Turn:
         if rate and abs(rate - shown) > shown / 4:
             status.kv_bytes_per_second = round(rate)
         known = {each.reason: each for each in status.advisories}
-        found = {a.reason: a for a in advisories(spec, workers)}
+        found = {a.reason: a for a in (*advisories(workers), *small_pools(spec, workers))}
         for reason in found.keys() - known.keys():
             self._event(reason, found[reason].message, warning=True)
         unheard = any(r.component != "router" and r.run and not r.status for r in self.seen.current)
