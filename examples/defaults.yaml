@@ -10,6 +10,7 @@ spec:
     servedName: null
     dtype: auto
     maxLength: null
+    configOverrides: {}
     randomWeights: false
     tokenSecretRef: null
     claimName: null

@@ -63,7 +63,7 @@ class FullCache:
 
         def attend() -> None:
             for layer in self._layers:
-                backend.attention(query, layer, batch)
+                backend.attention(query, layer, batch, SHAPE.head_size**-0.5)
 
         return card.speed(amount, card.replayed(attend), 3)
 

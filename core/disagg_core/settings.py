@@ -7,7 +7,7 @@ import os
 import socket
 from typing import Any, Self
 
-from pydantic import Field
+from pydantic import Field, SerializerFunctionWrapHandler, field_serializer
 
 from disagg_core.record import Record
 from disagg_core.spec import Device, FillGate, KVCache, Model, Policy, Role, Spec
@@ -58,6 +58,13 @@ class WorkerSettings(Settings):
     """This worker's first among them."""
     last_words: str | None = None
     """A file that outlives the process, for its fault."""
+
+    @field_serializer("model", mode="wrap")
+    def _without_unused_overrides(self, model: Model, serialize: SerializerFunctionWrapHandler) -> Any:
+        """`spec.image` may name a worker of 0.1.0, which refuses a model with an unknown field."""
+        return {
+            key: value for key, value in serialize(model).items() if (key, value) != ("configOverrides", {})
+        }
 
 
 class RouterSettings(Settings):

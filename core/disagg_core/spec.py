@@ -77,6 +77,8 @@ class Model(Section):
     """The type of weights and KV. auto is 16 bits on a GPU, and on a CPU with bfloat16 instructions."""
     max_length: Size | None = None
     """The most tokens of prompt and output together. Unset: the model's."""
+    config_overrides: dict[str, Any] = Field(default_factory=dict)
+    """Merged into the model's config.json, such as the rope_parameters that turn YaRN on."""
     random_weights: bool = False
     """Serve seeded noise in the model's shape, from its config alone, for benchmarks."""
     token_secret_ref: SecretRef | None = None

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from disagg_worker.kernels.triton.backend import TritonBackend
-from tests.support.kernels import check_attention, check_pointwise, check_sampling
+from tests.support.kernels import ROUTINGS, check_attention, check_experts, check_pointwise, check_sampling
 
 BACKEND = TritonBackend(torch.cuda.get_device_properties().multi_processor_count)
 
@@ -32,3 +32,10 @@ def test_attention_matches_torch(dtype, heads, kv_heads, size, normed):
 @pytest.mark.parametrize(("dtype", "vocabulary"), [(torch.bfloat16, 151936), (torch.float16, 5003)], ids=str)
 def test_the_sampler_draws_what_the_reference_draws(dtype, vocabulary):
     check_sampling(BACKEND, vocabulary, "cuda", dtype)
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens"), [(name, tokens) for name in list(ROUTINGS)[::3] for tokens in (3, 1100)]
+)
+def test_experts_match_torch_in_bfloat16(name, tokens):
+    check_experts(BACKEND, "cuda", torch.bfloat16, name, tokens, 512, 200)

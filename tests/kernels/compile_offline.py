@@ -43,8 +43,8 @@ def launches(dtype, heads, kv_heads, size, hidden, normed):
     cache = empty_cache(2, kv_heads, size, 16, dtype).by_layer()[1]
     qkv, rope = x.new_empty(3, heads + 2 * kv_heads, size), torch.empty(8, 2, size // 2)
     query = backend.rope_and_write(qkv, cache, batch, rope, HeadNorm(x[0], x[1], 1e-6) if normed else None)
-    backend.attention(query, cache, batch)
-    backend.attention(query, cache, dataclasses.replace(batch, decode_only=True))
+    backend.attention(query, cache, batch, size**-0.5)
+    backend.attention(query, cache, dataclasses.replace(batch, decode_only=True), size**-0.5)
     logits = x.new_empty(1, 151936)
     tokens = backend.sample(
         logits, np.zeros((1, 4), np.float32), np.zeros((1, 2), np.int32), LogitsProcessors()

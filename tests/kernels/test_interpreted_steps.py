@@ -1,4 +1,4 @@
-"""The Triton sampler, and whole steps, under Triton's interpreter."""
+"""The Triton sampler, the experts, and whole steps, under Triton's interpreter."""
 
 import numpy as np
 import pytest
@@ -13,8 +13,8 @@ from disagg_worker.kernels.triton.backend import TritonBackend
 from disagg_worker.kernels.triton.tiles import SamplerTiles
 from disagg_worker.plan import LogitsProcessors
 from tests.support.engine import Stepper, load
-from tests.support.kernels import check_sampling
-from tests.support.models import Reference, prompt_of, write_tiny_model
+from tests.support.kernels import ROUTINGS, check_experts, check_sampling
+from tests.support.models import FAMILIES, Reference, prompt_of, write_tiny_model
 
 BACKEND = TritonBackend(processors=24)
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, on infinities that are meant
@@ -50,6 +50,25 @@ def test_the_sampler_reads_a_row_a_fixed_number_of_times_whatever_is_in_it(
     assert passes_for(0, 0, 1, 0) == 1
     assert passes_for(1, 0.1, 1, 0) == 2
     assert passes_for(1, 0.1, 0.9, 50) == passes
+
+
+@pytest.mark.parametrize("name", ROUTINGS)
+def test_experts_match_torch(name):
+    check_experts(BACKEND, "cpu", torch.float32, name, 7, 33, 40)
+
+
+def test_experts_with_several_large_tiles_each_match_torch():
+    check_experts(BACKEND, "cpu", torch.float16, "sigmoid", 140, 64, 130)
+
+
+@pytest.mark.parametrize("name", ["granite moe", "glm-4 moe"])
+def test_a_tiny_mixture_of_experts_is_exact_on_the_kernels(tmp_path, name):
+    family, changes = FAMILIES[name]
+    folder, prompts = write_tiny_model(tmp_path, family, **changes), [prompt_of(1), prompt_of(9)]
+    outputs = Stepper(load(folder, TritonBackend(processors=1)), capture=lambda work: work).generate(
+        prompts, 2
+    )
+    Reference(folder).assert_all_exact(prompts, outputs, 2)
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,14 @@ import torch
 from disagg_worker.kernels.native.backend import Format, NativeBackend
 from disagg_worker.kernels.native.build import AVX512_BF16, InstructionSet, instruction_sets
 from tests.support.engine import Stepper, load
-from tests.support.kernels import check_attention, check_pointwise, check_product, check_sampling
+from tests.support.kernels import (
+    ROUTINGS,
+    check_attention,
+    check_experts,
+    check_pointwise,
+    check_product,
+    check_sampling,
+)
 from tests.support.models import prompt_of
 
 _HEADERS = shlex.quote(str(Path(__file__).parent / "emulated"))
@@ -63,6 +70,13 @@ def test_norm_and_activation_match(backend, dtype, width):
 def test_rope_and_attention_match_on_a_mixed_batch(backend, dtype, heads, kv_heads, size, block_size, normed):
     spans = [(0, 1), (63, 1), (64, 1), (200, 1), (0, 17), (70, 3), (5, 1), (61, 131)]
     check_attention(backend, "cpu", dtype, spans, heads, kv_heads, size, block_size, normed)
+
+
+@DTYPES
+@pytest.mark.parametrize("name", ROUTINGS)
+def test_experts_match(backend, dtype, name):
+    for tokens, hidden, inner in ((1, 64, 32), (7, 33, 99), (200, 17, 70)):
+        check_experts(backend, "cpu", dtype, name, tokens, hidden, inner)
 
 
 @pytest.mark.parametrize("vocabulary", [2, 37, 320, 5003])

@@ -28,6 +28,7 @@ def assert_refused(action, name):
 
 
 MISTRAL = {"model_type": "mistral", "architectures": ["MistralForCausalLM"], "sliding_window": 128}
+MIXTRAL = {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"]}
 QWEN2 = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
 
 
@@ -42,8 +43,13 @@ QWEN2 = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
             QWEN2 | {"use_sliding_window": True, "sliding_window": 128, "max_window_layers": 1},
             "sliding_window",
         ),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}}, "yarn"),
-        ({"rope_parameters": None, "rope_scaling": {"type": "linear", "factor": 2.0}}, "linear"),
+        ({"rope_parameters": None, "rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
+        (
+            {"rope_scaling": {"type": "longrope", "short_factor": [1] * 8, "long_factor": [2]}},
+            "long_factor has 1",
+        ),
+        (MIXTRAL | {"sliding_window": 128}, "sliding_window"),
+        (MIXTRAL | {"num_experts_per_tok": 9}, "9 of 8 experts"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"is_causal": False}, "is_causal"),
         ({"hidden_act": "gelu"}, "hidden_act gelu"),

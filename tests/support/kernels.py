@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from disagg_worker.kernels.interface import AttentionShape, HeadNorm
+from disagg_worker.kernels.interface import NOT_HELD, AttentionShape, HeadNorm, Routing
 from disagg_worker.kernels.kv_cache import KVCache, KVGroup
+from disagg_worker.kernels.reference import sampling
 from disagg_worker.kernels.reference.backend import ReferenceBackend
 from disagg_worker.model.inputs import Inputs, Layout
 from disagg_worker.model.slots import Slots
@@ -58,6 +59,52 @@ def check_pointwise(backend, device, dtype, width):
     assert_close(x, their_x, dtype)
     gate_up[0, 0], gate_up[1, 0] = 88.5, -88.5  # at the edges of what an exponential can hold
     assert_close(backend.silu_mul(gate_up), REFERENCE.silu_mul(_exact_copy(gate_up)), dtype)
+
+
+# A number of experts, how they are chosen, and those that the rank holds.
+ROUTINGS = {
+    "softmax": (8, Routing(chosen=2), range(8)),
+    "unnormalized, a rank's part": (12, Routing(chosen=3, normalized=False), range(4, 8)),
+    "sigmoid": (5, Routing(chosen=5, sigmoid=True, scale=2.5), range(5)),
+    "groups": (24, Routing(chosen=4, sigmoid=True, scale=1.5, groups=4, chosen_groups=2), range(12, 24)),
+}
+
+
+def check_experts(backend, device, dtype, name, tokens, hidden, inner):
+    """Routing, both grouped products and their sum. Unchosen experts hold NaN, and so does one token."""
+    count, routing, held = ROUTINGS[name]
+    torch.manual_seed(tokens)
+    logits = _activations(backend, device, dtype, tokens + 1, count)
+    logits[::3] = logits[::3].round()  # ties
+    logits[-1] = torch.nan
+    correction = torch.randn(count) / 4 if routing.sigmoid else None
+    expected = REFERENCE.route(_exact_copy(logits[:-1]), routing, correction, held)
+    correction = None if correction is None else correction.to(device)
+    broken = backend.route(logits, routing, correction, held)
+    in_use = broken.places[broken.places != NOT_HELD]
+    assert sorted(in_use.tolist()) == list(range(broken.starts[-1]))
+    routes = backend.route(logits[:-1], routing, correction, held)
+    assert routes.starts.tolist() == expected.starts.tolist()
+    assert routes.places.tolist() == expected.places.tolist()
+    assert_close(routes.weights, expected.weights, torch.float32)
+
+    matrices = [
+        torch.randn(len(held), *shape) / shape[1] ** 0.5 for shape in ((inner, hidden), (hidden, inner))
+    ]
+    matrices = [
+        each.to(dtype).masked_fill((expected.starts.diff() == 0)[:, None, None], torch.nan)
+        for each in matrices
+    ]
+    x, shared = (_activations(backend, device, dtype, tokens, hidden) for _ in range(2))
+
+    def mixed(backend, routes, x, shared, up, down):
+        middle = backend.grouped_linear(x, backend.pack_matrix(up), routes, by_token=True)
+        outputs = backend.grouped_linear(middle, backend.pack_matrix(down), routes, by_token=False)
+        return backend.combine(outputs, routes, shared if routing.sigmoid else None)
+
+    ours = mixed(backend, routes, x, shared, *(each.to(device) for each in matrices))
+    assert ours.isfinite().all()
+    assert_close(ours, mixed(REFERENCE, expected, *map(_exact_copy, (x, shared, *matrices))), dtype)
 
 
 class Span(NamedTuple):
@@ -126,7 +173,10 @@ def check_attention(backend, device, dtype, spans, heads, kv_heads, size, block_
         batch, layer = batch_of(spans, block_size, qkv.device, partitioner), cache.by_layer()[1]
         norm = HeadNorm(*scales, 1e-6) if normed else None
         return backend.attention(
-            backend.rope_and_write(qkv, layer, batch, rope.to(qkv.device), norm), layer, batch
+            backend.rope_and_write(qkv, layer, batch, rope.to(qkv.device), norm),
+            layer,
+            batch,
+            0.8 * size**-0.5,
         )
 
     expected = attend(REFERENCE, _exact_copy(qkv), their_cache, map(_exact_copy, scales))
@@ -176,7 +226,10 @@ def check_sampling(backend, vocabulary, device="cpu", dtype=torch.float32, rows=
     assert tokens[5:8].tolist() == [-1] * 3
     for alternatives in (0, min(20, vocabulary)):
         ids, values = (each.cpu() for each in backend.logprobs(logits, tokens, alternatives))
-        assert_close(values, REFERENCE.logprobs(scores, tokens.cpu(), alternatives)[1], torch.float32)
-        expected = scores[8:].log_softmax(-1).clamp(min=-9999).gather(1, ids[8:])
-        assert_close(values[8:], expected, torch.float32)
+        # Over a real vocabulary, torch's own sum in float32 is further off than the tolerance.
+        assert_close(
+            values, sampling.logprobs(scores.double(), tokens.cpu(), alternatives)[1].float(), torch.float32
+        )
+        expected = scores[8:].double().log_softmax(-1).clamp(min=-9999).gather(1, ids[8:])
+        assert_close(values[8:], expected.float(), torch.float32)
         assert all(len(set(line[1:])) == alternatives for line in ids.tolist())

@@ -25,6 +25,26 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+QWEN_EXPERTS = {"head_dim": 32, "num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
+GRANITE = {
+    "attention_bias": True,
+    "attention_multiplier": 0.15,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
+}
+GLM = {
+    "head_dim": 24,
+    "attention_bias": True,
+    "use_qk_norm": True,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "n_shared_experts": 2,
+    "moe_intermediate_size": 24,
+    "routed_scaling_factor": 2.5,
+}
 FAMILIES = {
     "llama": ("llama", {}),
     "llama, tied, with biases": (
@@ -35,6 +55,15 @@ FAMILIES = {
     "mistral": ("mistral", {"sliding_window": None, "head_dim": 24}),
     "qwen2": ("qwen2", {"num_key_value_heads": 1}),
     "qwen3": ("qwen3", {"head_dim": 32}),
+    "qwen3 moe": ("qwen3_moe", QWEN_EXPERTS | {"norm_topk_prob": True}),
+    "qwen3 moe, with a dense layer": (
+        "qwen3_moe",
+        QWEN_EXPERTS | {"mlp_only_layers": [0], "attention_bias": True},
+    ),
+    "mixtral": ("mixtral", {"num_local_experts": 4}),
+    "granite": ("granite", GRANITE | {"mlp_bias": True}),
+    "granite moe": ("granitemoe", GRANITE | {"num_local_experts": 5, "num_experts_per_tok": 3}),
+    "glm-4 moe": ("glm4_moe", GLM),
 }
 
 
@@ -78,7 +107,8 @@ def write_tiny_model(folder, family="llama", seed=0, **changes):
     }
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape | changes))
     generator = torch.Generator().manual_seed(seed)
-    for name, parameter in model.named_parameters():
+    corrections = [(name, buffer) for name, buffer in model.named_buffers() if "correction" in name]
+    for name, parameter in [*model.named_parameters(), *corrections]:
         noise = torch.randn(parameter.shape, generator=generator)
         parameter.data = 1 + 0.2 * noise if "norm" in name else 0.2 * noise
     model.save_pretrained(folder)

@@ -41,11 +41,11 @@ def test_a_mistral_whose_window_covers_the_length_has_the_digest_of_one_with_non
 def test_a_new_field_of_the_architecture_counts_only_where_it_is_set(tiny):
     @dataclasses.dataclass(frozen=True, kw_only=True)
     class Later(Architecture):
-        experts: int = 0
+        novelty: int = 0
 
     fields = vars(read_config(tiny).architecture)
     assert Later(**fields).digest() == DIGESTS["llama"]
-    assert Later(**fields, experts=8).digest() != DIGESTS["llama"]
+    assert Later(**fields, novelty=8).digest() != DIGESTS["llama"]
 
 
 def test_a_new_field_of_the_identity_counts_only_where_it_is_set():

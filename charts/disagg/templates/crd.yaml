@@ -117,6 +117,12 @@ spec:
                     minimum: 1
                     maximum: 2147483647
                     nullable: true
+                  configOverrides:
+                    type: object
+                    description: Merged into the model's config.json, such as the rope_parameters that turn YaRN
+                      on.
+                    x-kubernetes-preserve-unknown-fields: true
+                    nullable: true
                   randomWeights:
                     type: boolean
                     description: Serve seeded noise in the model's shape, from its config alone, for benchmarks.

@@ -56,7 +56,7 @@ def start(settings: WorkerSettings, rank_config: RankConfig, channel: Channel) -
         connector = make_connector(wanted, settings.role)
     report("Fetching the config")
     folder = _from_hub(lambda: files.locate(settings.model), channel)
-    config = read_config(folder, settings.model.max_length)
+    config = read_config(folder, settings.model.max_length, settings.model.config_overrides)
     architecture = config.architecture
     shard.check(architecture, f"spec.{settings.role}.tensorParallel")
     tokenizer_files = TokenizerFiles(folder, settings.model.name)

@@ -90,6 +90,38 @@ class HeadNorm(NamedTuple):
     eps: float
 
 
+@dataclass(frozen=True, kw_only=True)
+class Routing:
+    """How a router's logits pick a token's experts, and weigh them."""
+
+    chosen: int
+    normalized: bool = True
+    """Whether the weights of a token's experts are made to add up to 1, before the `scale`."""
+    sigmoid: bool = False
+    """Whether each expert is scored by itself, and not by a softmax over all."""
+    scale: float = 1.0
+    groups: int = 1
+    chosen_groups: int = 1
+    """A token's experts come from this many groups, those whose best two have the highest sum."""
+
+
+NOT_HELD = -1
+"""This stands for the place of a choice whose expert is another rank's."""
+
+
+class Routes(NamedTuple):
+    """A choice is one expert for one token. Its place is its index when they are sorted by expert."""
+
+    weights: Tensor
+    """Its shape is [tokens, choices], and it is float32. The others are int32."""
+    places: Tensor
+    """It has the same shape."""
+    tokens: Tensor
+    """This has each place's token. Only the places before the last of `starts` are in use."""
+    starts: Tensor
+    """This has the first place of each expert that is held, and the end of the last one's."""
+
+
 Forward = Callable[[Batch], Tensor]
 
 
@@ -99,7 +131,7 @@ class Backend(Protocol):
     name: str
 
     def pack_matrix(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
-        """`matrix` is [outputs, inputs]."""
+        """`matrix` is [outputs, inputs], or a stack of those for `grouped_linear`."""
 
     def pack_vector(self, vector: Tensor) -> Tensor:
         """Prepares a norm's weight."""
@@ -114,6 +146,21 @@ class Backend(Protocol):
 
     def silu_mul(self, gate_up: Tensor) -> Tensor: ...
 
+    def scale(self, x: Tensor, factor: float) -> None:
+        """Multiplies `x` in place."""
+
+    def route(self, logits: Tensor, routing: Routing, correction: Tensor | None, held: range) -> Routes:
+        """A float32 `correction` is added to the scores to choose the experts, but not to weigh them."""
+
+    def grouped_linear(self, x: Tensor, weight: Weight, routes: Routes, by_token: bool) -> Tensor:
+        """Returns a row for each place, and reads only the experts that have one.
+
+        `x` has a row for each place too or, if it is `by_token`, for each token.
+        """
+
+    def combine(self, outputs: Tensor, routes: Routes, shared: Tensor | None) -> Tensor:
+        """Returns each token's weighted sum of its places' outputs, added to its `shared` output."""
+
     def rope_and_write(
         self, qkv: Tensor, cache: Tensor, batch: Batch, rope: Tensor, norm: HeadNorm | None
     ) -> Tensor:
@@ -124,7 +171,7 @@ class Backend(Protocol):
 
     def partitioner(self, shape: AttentionShape) -> Partitioner | None: ...
 
-    def attention(self, query: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+    def attention(self, query: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
         """Attends causally. The result has the queries' shape."""
 
     def sample(

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from disagg_core.errors import Reason, WorkerError
+from disagg_worker.kernels.interface import Routing
+from disagg_worker.model.rope_scaling import ROPE_TYPES, RopeScaling, read_rope_scaling
 
 MAX_HEAD_SIZE = 256
 _RELEASED_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
@@ -15,12 +17,27 @@ _ALWAYS_DIGESTED = (
 )  # fmt: skip
 
 
-@dataclass(frozen=True)
-class Llama3Scaling:
-    factor: float
-    low_freq_factor: float
-    high_freq_factor: float
-    original_max_position_embeddings: int
+@dataclass(frozen=True, kw_only=True)
+class Experts:
+    count: int
+    intermediate_size: int
+    layers: tuple[int, ...]
+    """The other layers have a plain MLP."""
+    routing: Routing
+    corrected: bool = False
+    """Whether the router has a correction for each expert's score."""
+    shared_size: int = 0
+    """Every token also goes through an MLP of this intermediate size."""
+
+    def __post_init__(self) -> None:
+        routing = self.routing
+        group_size, rest = divmod(self.count, routing.groups)
+        in_groups = routing.chosen_groups < routing.groups
+        eligible = group_size * routing.chosen_groups if in_groups else self.count
+        if self.layers and (not 0 < routing.chosen <= eligible or (in_groups and (rest or group_size < 2))):
+            problem = f"config.json: {routing.chosen} of {self.count} experts cannot be chosen"
+            groups = f" from {routing.chosen_groups} of {routing.groups} groups" if in_groups else ""
+            raise WorkerError(Reason.INVALID_MODEL, f"{problem}{groups}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,12 +53,21 @@ class Architecture:
     head_size: int
     norm_eps: float = 1e-6
     rope_theta: float = 10000.0
-    rope_scaling: Llama3Scaling | None = None
+    rope_scaling: RopeScaling | None = None
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
     head_norm: bool = False
     tied_embeddings: bool = False
+    rotary_size: int | None = None
+    """RoPE turns only this many of a head's numbers, where it does not turn all."""
+    experts: Experts | None = None
+    attention_scale: float | None = None
+    """This multiplies the attention's scores, in place of one over the root of the head size."""
+    embedding_scale: float = 1.0
+    update_scale: float = 1.0
+    """This multiplies what attention and the MLP add to the residual stream."""
+    logits_scale: float = 1.0
 
     def digest(self) -> str:
         """This enters the fingerprint, so a field that 0.1.0 lacked counts only where it is set."""
@@ -56,17 +82,16 @@ class Architecture:
 
 
 def _spelled(value: object) -> str:
-    if isinstance(value, Llama3Scaling):
-        return (
-            f"Llama3Scaling(factor={value.factor}, low_freq_factor={value.low_freq_factor}, "
-            f"high_freq_factor={value.high_freq_factor}, "
-            f"original_max_position_embeddings={value.original_max_position_embeddings})"
-        )
-    return repr(value)
+    """A part's field counts only where it differs from its default, so that later ones can be added."""
+    if not dataclasses.is_dataclass(value):
+        return repr(value)
+    fields = [field for field in dataclasses.fields(value) if getattr(value, field.name) != field.default]
+    parts = (f"{field.name}={_spelled(getattr(value, field.name))}" for field in fields)
+    return f"{type(value).__name__}({', '.join(parts)})"
 
 
-def read_dense(config: Any) -> Architecture:
-    """Reads what the configs of all dense families share."""
+def read_dense(config: Any, max_length: int, *, partial_rope: bool = False) -> Architecture:
+    """Reads what all families' configs share. Only in some does transformers obey a partial RoPE."""
     heads = config.num_attention_heads
     kv_heads = config.num_key_value_heads
     head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
@@ -76,7 +101,7 @@ def read_dense(config: Any) -> Architecture:
         raise unsupported(f"hidden_act {config.hidden_act}")
     if not getattr(config, "is_causal", True):
         raise unsupported("is_causal: false")
-    scaling = _read_rope_scaling(config)
+    rotary_size = _read_rotary_size(config, head_size, partial_rope)
     if head_size % 2 or head_size > MAX_HEAD_SIZE:
         raise unsupported(f"head_dim {head_size}", f"It must be even, and at most {MAX_HEAD_SIZE}.")
     if heads % kv_heads:
@@ -92,8 +117,19 @@ def read_dense(config: Any) -> Architecture:
         head_size=head_size,
         norm_eps=config.rms_norm_eps,
         rope_theta=float(config.rope_parameters["rope_theta"]),
-        rope_scaling=scaling,
+        rope_scaling=read_rope_scaling(config, max_length),
+        rotary_size=rotary_size,
         tied_embeddings=config.tie_word_embeddings,
+    )
+
+
+def experts_in_every_layer(config: Any) -> Experts:
+    """Reads Mixtral's keys, which other families use too."""
+    return Experts(
+        count=config.num_local_experts,
+        intermediate_size=config.intermediate_size,
+        layers=tuple(range(config.num_hidden_layers)),
+        routing=Routing(chosen=config.num_experts_per_tok),
     )
 
 
@@ -112,15 +148,20 @@ def _layer_types(config: Any) -> list[str]:
     return getattr(config, "layer_types", None) or ["sliding_attention"]
 
 
-def _read_rope_scaling(config: Any) -> Llama3Scaling | None:
+def _read_rotary_size(config: Any, head_size: int, partial_rope: bool) -> int | None:
     rope = config.rope_parameters
-    if rope["rope_type"] not in ("default", "llama3"):
-        raise unsupported(f"rope_scaling of type {rope['rope_type']}", "Only llama3 scaling is.")
-    if rope.get("partial_rotary_factor", 1) != 1:
-        raise unsupported("partial_rotary_factor")
+    if rope["rope_type"] not in ROPE_TYPES:
+        raise unsupported(f"rope_scaling of type {rope['rope_type']}", f"These are: {', '.join(ROPE_TYPES)}.")
     for feature in ("rope_interleaved", "dual_chunk_attention_config"):
         if getattr(config, feature, None):
             raise unsupported(feature)
-    if rope["rope_type"] == "default":
-        return None
-    return Llama3Scaling(*(rope[field.name] for field in dataclasses.fields(Llama3Scaling)))
+    size = int(head_size * rope.get("partial_rotary_factor", 1))
+    if size != head_size and not (partial_rope and 0 < size < head_size and size % 2 == 0):
+        raise unsupported(f"partial_rotary_factor {rope['partial_rotary_factor']}")
+    for name in ("short_factor", "long_factor") if rope["rope_type"] == "longrope" else ():
+        if len(rope[name]) != size // 2:
+            problem = (
+                f"config.json: {name} has {len(rope[name])} numbers, and a head rotates {size // 2} pairs."
+            )
+            raise WorkerError(Reason.INVALID_MODEL, problem)
+    return None if size == head_size else size

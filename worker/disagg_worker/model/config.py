@@ -13,6 +13,8 @@ from disagg_worker.model.files import read_json
 from disagg_worker.model.generation import GenerationSettings, read_generation_settings
 from disagg_worker.model.models import FAMILIES
 from disagg_worker.model.models.family import Family
+from disagg_worker.model.overrides import Json, with_overrides
+from disagg_worker.model.rope_scaling import longest_sequence
 
 
 @dataclass(frozen=True)
@@ -23,27 +25,38 @@ class ModelConfig:
     generation: GenerationSettings
 
 
-def read_config(folder: Path, max_length: int | None = None) -> ModelConfig:
+def read_config(folder: Path, max_length: int | None = None, overrides: Json | None = None) -> ModelConfig:
     raw = read_json(folder / "config.json")
+    if overrides:
+        _family(raw)
+        raw = with_overrides(raw, overrides, AutoConfig.for_model(raw["model_type"]).to_dict())
     family = _family(raw)
     if quantization := raw.get("quantization_config"):
         method = quantization.get("quant_method", "unnamed")
         raise unsupported(f"quantization_config ({method})", "Use the unquantised model.")
     try:
         config = AutoConfig.for_model(**raw)  # for each family's defaults and older spellings
+        max_length = _max_length(config, max_length)
+        architecture = family.read(config, max_length)
+    except WorkerError:
+        raise
     except Exception as error:
-        raise WorkerError(Reason.INVALID_MODEL, f"config.json is not valid: {error}") from error
-    longest = config.max_position_embeddings
-    if max_length and max_length > longest:
-        problem = (
-            f"spec.model.maxLength is {max_length}, and the model's max_position_embeddings is {longest}."
-        )
-        raise WorkerError(Reason.INVALID_MODEL, problem)
-    max_length = max_length or longest
-    architecture = family.read(config, max_length)
+        source = "config.json with spec.model.configOverrides" if overrides else "config.json"
+        raise WorkerError(Reason.INVALID_MODEL, f"{source} is not valid: {error}") from error
     generation = read_generation_settings(folder, raw, config.eos_token_id)
     dtype = str(config.dtype).removeprefix("torch.")
     return ModelConfig(architecture, max_length, dtype, generation)
+
+
+def _max_length(config: Any, asked: int | None) -> int:
+    longest = longest_sequence(config)
+    if asked and asked > longest:
+        problem = (
+            f"spec.model.maxLength is {asked}, and the model's max_position_embeddings allows {longest}. "
+            "If its card advises YaRN for more, set that in spec.model.configOverrides."
+        )
+        raise WorkerError(Reason.INVALID_MODEL, problem)
+    return asked or longest
 
 
 def _family(raw: dict[str, Any]) -> Family:

@@ -9,7 +9,7 @@ from disagg_worker.kernels.kv_cache import KVGroup
 from disagg_worker.model.architecture import Architecture
 from disagg_worker.model.layers.context import Context
 from disagg_worker.model.layers.linear import VocabularyParallelEmbedding
-from disagg_worker.model.layers.norm import RMSNorm
+from disagg_worker.model.layers.norm import RMSNorm, Scale
 from disagg_worker.model.layers.rope import rope_table
 from disagg_worker.model.models import FAMILIES
 from disagg_worker.model.shard import Shard
@@ -54,12 +54,17 @@ class Transformer:
         self._embedding = VocabularyParallelEmbedding(
             context, stored[0] if tied and stored else "model.embed_tokens"
         )
+        self._scaled_embedding = Scale(context, config.embedding_scale)
+        family = FAMILIES[config.family]
         self._layers = []
         for index in range(config.layers):
-            self._layers.append(FAMILIES[config.family].layer(context, f"model.layers.{index}", rope))
+            self._layers.append(family.layer(context, index, rope))
             on_layer(index + 1)
         self._norm = RMSNorm(context, "model.norm", config.hidden_size)
         self._head = self._embedding if tied else VocabularyParallelEmbedding(context, "lm_head")
+        self._scaled_for_logits = Scale(context, config.logits_scale)
+        if family.has_draft_layers:
+            weights.leave(rf"model\.layers\.{config.layers}\..*")
         weights.check_all_taken()
 
     def forward(self, batch: Batch, caches: Mapping[int, Tensor]) -> Tensor:
@@ -67,11 +72,11 @@ class Transformer:
 
         Its last collective follows its last write, so once any rank has finished, all ranks' KV is in place.
         """
-        residual = self._embedding.embed(batch.tokens)
+        residual = self._scaled_embedding(self._embedding.embed(batch.tokens))
         update = None
         for index, layer in enumerate(self._layers):
             update = layer(residual, update, batch, caches[index])
-        return self._norm(residual, update)
+        return self._scaled_for_logits(self._norm(residual, update))
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head.logits(hidden)

@@ -1,5 +1,6 @@
 """Weights by their checkpoint names, from safetensors or from seeded noise."""
 
+import re
 import zlib
 from pathlib import Path
 from typing import Any, Protocol
@@ -20,8 +21,11 @@ class Weights(Protocol):
 
     def __contains__(self, name: str) -> bool: ...
 
-    def take(self, name: str, *shape: int, part: Part = ()) -> Tensor:
-        """`shape` is the whole tensor's."""
+    def take(self, name: str, *shape: int, part: Part = (), dtype: torch.dtype | None = None) -> Tensor:
+        """`shape` is the whole tensor's. The result has the model's dtype, unless another is given."""
+
+    def leave(self, pattern: str) -> None:
+        """Accepts that nothing takes the remaining tensors whose whole names match."""
 
     def check_all_taken(self) -> None: ...
 
@@ -48,7 +52,7 @@ class StoredWeights:
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
-    def take(self, name: str, *shape: int, part: Part = ()) -> Tensor:
+    def take(self, name: str, *shape: int, part: Part = (), dtype: torch.dtype | None = None) -> Tensor:
         if name not in self._files:
             raise WorkerError(Reason.INVALID_MODEL, f"The weights have no {name}.")
         file, stored_name = self._files.pop(name)
@@ -61,7 +65,11 @@ class StoredWeights:
             problem = f"{name} is stored as {tensor.dtype}, and quantisation is not implemented."
             raise WorkerError(Reason.INVALID_MODEL, problem)
         # Never a view of a file that may change.
-        return tensor.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
+        return tensor.to(self.device, dtype or self.dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def leave(self, pattern: str) -> None:
+        for name in list(filter(re.compile(pattern).fullmatch, self._files)):
+            del self._files[name]
 
     def check_all_taken(self) -> None:
         """A weight that nothing uses stands for a feature that would silently be left out."""
@@ -105,12 +113,15 @@ class RandomWeights:
     def __contains__(self, name: str) -> bool:
         return False
 
-    def take(self, name: str, *shape: int, part: Part = ()) -> Tensor:
+    def take(self, name: str, *shape: int, part: Part = (), dtype: torch.dtype | None = None) -> Tensor:
         if name.endswith("norm.weight"):
             return torch.ones(shape, dtype=self.dtype, device=self.device)
         generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
         noise = torch.randn(shape, generator=generator, device=self.device)
-        return noise[part].mul(1.5 * shape[-1] ** -0.5).to(self.dtype)
+        return noise[part].mul(1.5 * shape[-1] ** -0.5).to(dtype or self.dtype)
+
+    def leave(self, pattern: str) -> None:
+        pass
 
     def check_all_taken(self) -> None:
         pass

@@ -17,7 +17,16 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from disagg_worker.kernels.interface import AttentionShape, Batch, Forward, HeadNorm, Partitioner, Weight
+from disagg_worker.kernels.interface import (
+    AttentionShape,
+    Batch,
+    Forward,
+    HeadNorm,
+    Partitioner,
+    Routes,
+    Routing,
+    Weight,
+)
 from disagg_worker.kernels.native.build import InstructionSet, load_library
 from disagg_worker.kernels.native.calls import Argument, Calls, Recording
 from disagg_worker.kernels.reference import logits_processors
@@ -50,12 +59,12 @@ class NativeBackend:
 
     def pack_matrix(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
         """product.c has the layout."""
-        outputs, inputs = matrix.shape
+        outputs, inputs = matrix.shape[-2:]
         padding = -outputs % self._strip
         narrow = matrix.bfloat16()
         if matrix.dtype == torch.bfloat16 and self._multiplies_pairs:
             chosen = Format.PAIRS
-        elif torch.equal(narrow.to(matrix.dtype), matrix):
+        elif matrix.dtype == torch.bfloat16 or torch.equal(narrow.to(matrix.dtype), matrix):
             # Most checkpoints are bfloat16. Served in float32, they give the same bits from half the bytes.
             chosen = Format.WIDENED_PAIRS
         else:
@@ -63,7 +72,7 @@ class NativeBackend:
         numbers = matrix if chosen is Format.FLOATS else F.pad(narrow, (0, inputs % 2))
         words = F.pad(numbers, (0, 0, 0, padding)).view(torch.int32)
         return Weight(
-            data=words.unflatten(0, (-1, 2, self._panel)).permute(1, 0, 3, 2).contiguous(),
+            data=words.unflatten(-2, (-1, 2, self._panel)).transpose(-4, -3).transpose(-2, -1).contiguous(),
             bias=None if bias is None else F.pad(bias.float(), (0, padding)),
             outputs=outputs,
             inputs=inputs,
@@ -80,10 +89,7 @@ class NativeBackend:
 
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
         rows = len(x)
-        if weight.format == Format.PAIRS:
-            pairs = self._calls.new(rows, math.ceil(weight.inputs / 2))
-            self._calls.call("narrow_rows", x, pairs, rows, weight.inputs)
-            x = pairs
+        x = self._left_operand(x, weight)
         out = self._calls.new(rows, weight.outputs)
         self._calls.call("product", *_weight(weight), weight.bias, x, out, rows)
         return out
@@ -96,6 +102,44 @@ class NativeBackend:
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         out = self._calls.new(len(gate_up), gate_up.shape[1] // 2)
         self._calls.call("silu_mul", gate_up, out, *out.shape)
+        return out
+
+    def scale(self, x: Tensor, factor: float) -> None:
+        self._calls.call("scale", x, *x.shape, float(factor))
+
+    def route(self, logits: Tensor, routing: Routing, correction: Tensor | None, held: range) -> Routes:
+        tokens, experts = logits.shape
+        weights = self._calls.new(tokens, routing.chosen)
+        shapes = (weights.shape, (weights.numel(),), (len(held) + 1,))
+        routes = Routes(weights, *(self._calls.new(*shape).view(torch.int32) for shape in shapes))
+        rule = (
+            routing.chosen,
+            int(routing.normalized),
+            int(routing.sigmoid),
+            routing.groups,
+            routing.chosen_groups,
+        )
+        sizes = (tokens, experts, held.start, len(held))
+        self._calls.call("route", logits, correction, *routes, *sizes, *rule, float(routing.scale))
+        return routes
+
+    def grouped_linear(self, x: Tensor, weight: Weight, routes: Routes, by_token: bool) -> Tensor:
+        x = self._left_operand(x, weight)
+        held = len(weight.data)
+        if by_token:
+            by_place = self._calls.new(len(routes.tokens), x.shape[1])
+            self._calls.call("gather_rows", x, by_place, routes.tokens, routes.starts, held, x.shape[1])
+            x = by_place
+        out = self._calls.new(len(x), weight.outputs)
+        self._calls.call("grouped_product", *_weight(weight), x, out, routes.starts, held)
+        return out
+
+    def combine(self, outputs: Tensor, routes: Routes, shared: Tensor | None) -> Tensor:
+        tokens, chosen = routes.weights.shape
+        out = self._calls.new(tokens, outputs.shape[1])
+        self._calls.call(
+            "combine", outputs, routes.weights, routes.places, shared, out, tokens, chosen, out.shape[1]
+        )
         return out
 
     def rope_and_write(
@@ -112,12 +156,12 @@ class NativeBackend:
     def partitioner(self, shape: AttentionShape) -> Partitioner | None:
         return None
 
-    def attention(self, query: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-        _, heads, head_size = query.shape
+    def attention(self, query: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
+        heads = query.shape[1]
         out = self._calls.new(*query.shape)
         tables = (batch.tables, batch.tables.stride(0))
         rows = (batch.slots, batch.lengths, batch.starts, len(batch.slots))
-        self._calls.call("attention", *_cache(cache), query, out, *tables, *rows, heads, head_size**-0.5)
+        self._calls.call("attention", *_cache(cache), query, out, *tables, *rows, heads, float(scale))
         return out
 
     def sample(
@@ -158,6 +202,13 @@ class NativeBackend:
             return recordings[size].replay()
 
         return replay
+
+    def _left_operand(self, x: Tensor, weight: Weight) -> Tensor:
+        if weight.format != Format.PAIRS:
+            return x
+        pairs = self._calls.new(len(x), math.ceil(weight.inputs / 2))
+        self._calls.call("narrow_rows", x, pairs, len(x), weight.inputs)
+        return pairs
 
 
 def _weight(weight: Weight) -> tuple[Argument, ...]:

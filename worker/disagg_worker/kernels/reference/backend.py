@@ -8,8 +8,17 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from disagg_worker.kernels.interface import AttentionShape, Batch, Forward, HeadNorm, Partitioner, Weight
-from disagg_worker.kernels.reference import logits_processors, sampling
+from disagg_worker.kernels.interface import (
+    AttentionShape,
+    Batch,
+    Forward,
+    HeadNorm,
+    Partitioner,
+    Routes,
+    Routing,
+    Weight,
+)
+from disagg_worker.kernels.reference import experts, logits_processors, sampling
 from disagg_worker.plan import LogitsProcessors
 
 
@@ -17,7 +26,7 @@ class ReferenceBackend:
     name = "torch"
 
     def pack_matrix(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
-        return Weight(data=matrix, bias=bias, outputs=matrix.shape[0], inputs=matrix.shape[1])
+        return Weight(data=matrix.contiguous(), bias=bias, outputs=matrix.shape[-2], inputs=matrix.shape[-1])
 
     def pack_vector(self, vector: Tensor) -> Tensor:
         return vector
@@ -30,7 +39,7 @@ class ReferenceBackend:
         return table.data.index_select(0, nearest).mul_((rows == nearest)[:, None])
 
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
-        return F.linear(x, weight.data, weight.bias)
+        return F.linear(x.to(weight.data.dtype), weight.data, weight.bias)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, update: Tensor | None = None) -> Tensor:
         if update is not None:
@@ -40,6 +49,18 @@ class ReferenceBackend:
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)
         return F.silu(gate).mul_(up)
+
+    def scale(self, x: Tensor, factor: float) -> None:
+        x.mul_(factor)
+
+    def route(self, logits: Tensor, routing: Routing, correction: Tensor | None, held: range) -> Routes:
+        return experts.route(logits, routing, correction, held)
+
+    def grouped_linear(self, x: Tensor, weight: Weight, routes: Routes, by_token: bool) -> Tensor:
+        return experts.grouped_linear(x, weight, routes, by_token)
+
+    def combine(self, outputs: Tensor, routes: Routes, shared: Tensor | None) -> Tensor:
+        return experts.combine(outputs, routes, shared)
 
     def rope_and_write(
         self, qkv: Tensor, cache: Tensor, batch: Batch, rope: Tensor, norm: HeadNorm | None
@@ -58,7 +79,7 @@ class ReferenceBackend:
     def partitioner(self, shape: AttentionShape) -> Partitioner | None:
         return None
 
-    def attention(self, query: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+    def attention(self, query: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
         out = torch.empty_like(query)
         starts = batch.starts.tolist()
         for row, (slot, length) in enumerate(zip(batch.slots.tolist(), batch.lengths.tolist(), strict=True)):
@@ -67,7 +88,9 @@ class ReferenceBackend:
             key, value = cache[table].permute(2, 1, 0, 3, 4).flatten(2, 3)[:, None, :, :length]
             visible = torch.arange(length, device=query.device) <= batch.positions[tokens, None]
             by_head = query[None, tokens].transpose(1, 2)
-            attended = F.scaled_dot_product_attention(by_head, key, value, visible, enable_gqa=True)
+            attended = F.scaled_dot_product_attention(
+                by_head, key, value, visible, scale=scale, enable_gqa=True
+            )
             out[tokens] = attended[0].transpose(0, 1)
         return out
 

@@ -183,14 +183,16 @@ def _merge(
         tl.store(out + (token * HEADS + head) * SIZE + columns, merged, columns < SIZE)
 
 
-def attend(query: Tensor, out: Tensor, partials: Partials, cache: Tensor, batch: Batch, part: Pass) -> Launch:
+def attend(
+    query: Tensor, out: Tensor, partials: Partials, cache: Tensor, batch: Batch, part: Pass, scale: float
+) -> Launch:
     """`cache` is one layer's."""
     tokens, heads, size = query.shape
     _, kv_heads, _, block_size, _ = cache.shape
     args = (query, out, *partials, cache, batch.tables, batch.work, batch.tables.stride(0))
     options = {
         "LIST": part.work_list.value,
-        "SCALE": math.log2(math.e) / math.sqrt(size),
+        "SCALE": math.log2(math.e) * scale,
         "HEADS": heads,
         "GROUP": heads // kv_heads,
         "SIZE": size,

@@ -1,4 +1,4 @@
-"""The GPU back end: our kernels, and the reference's products and embedding."""
+"""The GPU back end: our kernels, and the reference's plain products and embedding."""
 
 from collections.abc import Callable
 
@@ -7,9 +7,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from disagg_worker.kernels.interface import AttentionShape, Batch, HeadNorm
+from disagg_worker.kernels.interface import AttentionShape, Batch, HeadNorm, Routes, Routing, Weight
 from disagg_worker.kernels.reference.backend import ReferenceBackend
-from disagg_worker.kernels.triton import attention, draws, pointwise, sampling
+from disagg_worker.kernels.triton import attention, draws, experts, pointwise, sampling
 from disagg_worker.kernels.triton.launch import Launch
 from disagg_worker.kernels.triton.partition import Partitioner
 from disagg_worker.kernels.triton.rope import rope_and_write
@@ -44,6 +44,29 @@ class TritonBackend(ReferenceBackend):
         self._run(pointwise.silu_mul(gate_up, out))
         return out
 
+    def route(self, logits: Tensor, routing: Routing, correction: Tensor | None, held: range) -> Routes:
+        weights = logits.new_empty(len(logits), routing.chosen, dtype=torch.float32)
+        choices = torch.empty_like(weights, dtype=torch.int32)
+        routes = Routes(
+            weights,
+            torch.empty_like(choices),
+            choices.new_empty(choices.numel()),
+            choices.new_empty(len(held) + 1),
+        )
+        self._run(experts.choose(logits, correction, weights, choices, routing))
+        self._run(experts.sort(choices, routes, held))
+        return routes
+
+    def grouped_linear(self, x: Tensor, weight: Weight, routes: Routes, by_token: bool) -> Tensor:
+        out = x.new_empty(len(routes.tokens), weight.outputs)
+        self._run(experts.grouped_product(x, weight, out, routes, by_token))
+        return out
+
+    def combine(self, outputs: Tensor, routes: Routes, shared: Tensor | None) -> Tensor:
+        out = outputs.new_empty(len(routes.weights), outputs.shape[1])
+        self._run(experts.combine(outputs, routes, shared, out))
+        return out
+
     def rope_and_write(
         self, qkv: Tensor, cache: Tensor, batch: Batch, rope: Tensor, norm: HeadNorm | None
     ) -> Tensor:
@@ -57,7 +80,7 @@ class TritonBackend(ReferenceBackend):
             self._partitioners[shape] = Partitioner(shape, self._tiling(shape), self._processors)
         return self._partitioners[shape]
 
-    def attention(self, query: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+    def attention(self, query: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
         _, heads, head_size = query.shape
         shape = AttentionShape(heads, cache.shape[1], head_size, query.dtype)
         passes = self.partitioner(shape).passes(batch.decode_only)
@@ -67,7 +90,7 @@ class TritonBackend(ReferenceBackend):
         partials = attention.Partials(outputs, outputs.new_empty(outputs.shape[:-1]))
         out = torch.empty_like(query)
         for each in passes:
-            self._run(attention.attend(query, out, partials, cache, batch, each))
+            self._run(attention.attend(query, out, partials, cache, batch, each, scale))
         self._run(attention.merge(partials, out, batch, self._processors))
         return out
 

@@ -13,7 +13,7 @@ class AttentionTiles(NamedTuple):
     stages: int
     """A key's address comes from the block table, so it takes five stages to load into two buffers."""
     programs: int
-    """Long rows are split until each multiprocessor has about this many programs."""
+    """Long rows are split until a multiprocessor has about this many programs, twice what fits it."""
     least_keys: int
     """No row is split into runs of fewer keys, since each costs a partial result."""
 
@@ -34,6 +34,14 @@ class SamplerTiles(NamedTuple):
     """Each pass over a row finds this many bits of a threshold."""
 
 
+class ProductTiles(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+
 # By the bytes of a number and a head's padded size. float32 products run without tensor cores, where large
 # tiles spill.
 _NARROW = {
@@ -49,11 +57,20 @@ _LEAST_LINES = 16  # that `tl.dot` takes
 
 def attention_tiling(shape: AttentionShape) -> AttentionTiling:
     size = max(64, _power_of_2(shape.head_size))
-    narrow = AttentionTiles(*_NARROW[shape.dtype.itemsize][size], programs=4, least_keys=256)
+    narrow = AttentionTiles(*_NARROW[shape.dtype.itemsize][size], programs=6, least_keys=256)
     wide = AttentionTiles(*_WIDE[shape.dtype.itemsize][size], programs=2, least_keys=1024)
     kinds = narrow._replace(queries=_LEAST_LINES), narrow, wide
     one_token = _power_of_2(shape.group)
     return AttentionTiling(*(tiles._replace(queries=max(tiles.queries, one_token)) for tiles in kinds))
+
+
+def product_tiles(number_bytes: int, rows_per_expert: int) -> ProductTiles:
+    """There are two sizes, so a warm-up's shortest and longest steps compile all that any step needs."""
+    if number_bytes == 4:
+        return ProductTiles(rows=16, columns=32, depth=32, warps=4, stages=2)
+    if rows_per_expert <= 32:  # the time goes to reading the weights
+        return ProductTiles(rows=16, columns=64, depth=128, warps=4, stages=4)
+    return ProductTiles(rows=128, columns=128, depth=64, warps=8, stages=3)
 
 
 def _power_of_2(least: int) -> int:

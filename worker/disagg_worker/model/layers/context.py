@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from disagg_worker.kernels.interface import Backend
-from disagg_worker.model.architecture import Architecture
+from disagg_worker.model.architecture import Architecture, Experts
 from disagg_worker.model.shard import Shard
 from disagg_worker.model.weights import Weights
 
@@ -14,3 +14,8 @@ class Context:
     weights: Weights
     backend: Backend
     shard: Shard
+
+    @property
+    def experts(self) -> Experts:
+        assert self.config.experts
+        return self.config.experts

@@ -14,11 +14,18 @@ class Split(NamedTuple):
 
     total: int
     own: slice
+    order: Tensor | None = None
+    """The numbers within each item are put in this order."""
 
     @classmethod
     def of(cls, count: int, own: range, size: int = 1) -> "Split":
         """Splits `count` items, such as heads, that are each `size` numbers wide."""
         return cls(count * size, slice(own.start * size, own.stop * size))
+
+    def ordered(self, rows: Tensor) -> Tensor:
+        if self.order is None:
+            return rows
+        return rows.unflatten(0, (-1, len(self.order)))[:, self.order].flatten(0, 1)
 
 
 class ColumnParallelLinear:
@@ -27,7 +34,7 @@ class ColumnParallelLinear:
     def __init__(self, context: Context, inputs: int, outputs: Mapping[str, Split], *, bias: bool) -> None:
         def fused(kind: str, *width: int) -> Tensor:
             parts = [
-                context.weights.take(f"{name}.{kind}", split.total, *width, part=(split.own,))
+                split.ordered(context.weights.take(f"{name}.{kind}", split.total, *width, part=(split.own,)))
                 for name, split in outputs.items()
             ]
             return torch.cat(parts)
@@ -40,18 +47,21 @@ class ColumnParallelLinear:
 
 
 class RowParallelLinear:
-    """A rank has some of the inputs, and the ranks' results are summed."""
+    """A rank has some of the inputs, and the ranks' results are summed, here or by the caller."""
 
-    def __init__(self, context: Context, name: str, inputs: Split, outputs: int, *, bias: bool) -> None:
+    def __init__(
+        self, context: Context, name: str, inputs: Split, outputs: int, *, bias: bool, sums_ranks: bool = True
+    ) -> None:
         matrix = context.weights.take(f"{name}.weight", outputs, inputs.total, part=(slice(None), inputs.own))
         offset = context.weights.take(f"{name}.bias", outputs) if bias else None
         self._backend = context.backend
         self._shard = context.shard
+        self._sums_ranks = sums_ranks and context.shard.ranks > 1
         self._weight = context.backend.pack_matrix(matrix, offset if context.shard.rank == 0 else None)
 
     def __call__(self, x: Tensor) -> Tensor:
         out = self._backend.linear(x, self._weight)
-        if self._shard.ranks > 1:
+        if self._sums_ranks:
             self._backend.in_order(self._shard.sum, out)
         return out
 

@@ -7,14 +7,19 @@ from disagg_worker.model.layers.linear import ColumnParallelLinear, RowParallelL
 
 
 class GatedMLP:
-    def __init__(self, context: Context, name: str) -> None:
+    def __init__(self, context: Context, name: str, size: int, *, sums_ranks: bool = True) -> None:
         config = context.config
-        inner = Split.of(config.intermediate_size, context.shard.part(config.intermediate_size))
+        inner = Split.of(size, context.shard.part(size))
         projections = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
         self._backend = context.backend
         self._gate_up = ColumnParallelLinear(context, config.hidden_size, projections, bias=config.mlp_bias)
         self._down = RowParallelLinear(
-            context, f"{name}.down_proj", inner, config.hidden_size, bias=config.mlp_bias
+            context,
+            f"{name}.down_proj",
+            inner,
+            config.hidden_size,
+            bias=config.mlp_bias,
+            sums_ranks=sums_ranks,
         )
 
     def __call__(self, x: Tensor) -> Tensor:

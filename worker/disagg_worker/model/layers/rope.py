@@ -1,4 +1,4 @@
-"""The angles of rotary position embeddings."""
+"""Rotary position embeddings: their angles, and which of a head's numbers turn together."""
 
 import math
 
@@ -6,15 +6,67 @@ import torch
 from torch import Tensor
 
 from disagg_worker.model.architecture import Architecture
+from disagg_worker.model.rope_scaling import LinearScaling, Llama3Scaling, LongRopeScaling, YarnScaling
 
 
 def rope_table(config: Architecture, length: int) -> Tensor:
-    """Returns [positions, cos or sin, head size / 2], from float32 angles as in training."""
-    frequencies = 1.0 / config.rope_theta ** (torch.arange(0, config.head_size, 2) / config.head_size)
-    if scaling := config.rope_scaling:
-        # Waves that turn often within the original context stay, and those that barely turn are stretched.
-        turns = scaling.original_max_position_embeddings * frequencies / (2 * math.pi)
-        kept = (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)
-        frequencies = torch.lerp(frequencies / scaling.factor, frequencies, kept.clamp(0, 1))
+    """Returns [positions, cos or sin, head size / 2], from float32 angles as in training.
+
+    The pairs beyond a partial RoPE's get a cosine of 1 and a sine of 0, and so stay as they are.
+    """
+    frequencies, amplitude = _frequencies(config)
     angles = torch.outer(torch.arange(length).float(), frequencies)
-    return torch.stack([angles.cos(), angles.sin()], dim=1)
+    table = torch.zeros(length, 2, config.head_size // 2)
+    table[:, 0] = 1
+    table[:, :, : len(frequencies)] = torch.stack([angles.cos(), angles.sin()], dim=1) * amplitude
+    return table
+
+
+def head_order(config: Architecture) -> Tensor | None:
+    """The kernels pair each number in a head's first half with the same one in its second half.
+
+    A partial RoPE pairs the halves of only a head's start. So queries and keys are computed in this order,
+    which moves each pair to where the kernels expect it and leaves their products as they are.
+    """
+    if config.rotary_size is None:
+        return None
+    rotated = torch.arange(config.rotary_size).view(2, -1)
+    unrotated = torch.arange(config.rotary_size, config.head_size).view(2, -1)
+    return torch.cat([rotated, unrotated], dim=1).flatten()
+
+
+def _frequencies(config: Architecture) -> tuple[Tensor, float]:
+    """Returns the frequency of each pair, and the amplitude of all."""
+    size = config.rotary_size or config.head_size
+    periods = config.rope_theta ** (torch.arange(0, size, 2) / size)
+    frequencies = 1.0 / periods
+    match scaling := config.rope_scaling:
+        case LinearScaling():
+            return frequencies / scaling.factor, 1
+        case LongRopeScaling():
+            return 1.0 / (torch.tensor(scaling.factors) * periods), scaling.amplitude
+        case Llama3Scaling():
+            # Waves that turn often within the original length stay, and those that barely turn stretch.
+            turns = scaling.original_max_position_embeddings * frequencies / (2 * math.pi)
+            kept = (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)
+            return torch.lerp(frequencies / scaling.factor, frequencies, kept.clamp(0, 1)), 1
+        case YarnScaling():
+            stretched = _yarn_ramp(scaling, size, config.rope_theta)
+            return torch.lerp(frequencies, frequencies / scaling.factor, stretched), scaling.amplitude
+    return frequencies, 1
+
+
+def _yarn_ramp(scaling: YarnScaling, size: int, theta: float) -> Tensor:
+    """Returns how far each pair is stretched, which rises evenly from the fast waves to the slow."""
+
+    def pair_with(turns: float) -> float:
+        return size / 2 * math.log(scaling.original_length / (2 * math.pi * turns), theta)
+
+    first = pair_with(scaling.fast_turns)
+    last = pair_with(scaling.slow_turns)
+    if scaling.truncate:
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, size - 1)
+    return ((torch.arange(size // 2) - first) / (last - first or 0.001)).clamp(0, 1)

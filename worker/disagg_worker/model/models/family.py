@@ -11,7 +11,7 @@ from disagg_worker.model.layers.context import Context
 
 
 class DecoderLayer(Protocol):
-    def __init__(self, context: Context, name: str, rope: Tensor) -> None: ...
+    def __init__(self, context: Context, index: int, rope: Tensor) -> None: ...
 
     def __call__(self, residual: Tensor, update: Tensor | None, batch: Batch, cache: Tensor) -> Tensor:
         """Adds the last layer's `update` to the residual stream, and returns its own for the next to add."""
@@ -23,3 +23,5 @@ class Family(NamedTuple):
     read: Callable[[Any, int], Architecture]
     """Takes transformers' config and the longest sequence, and refuses what is not implemented."""
     layer: type[DecoderLayer]
+    has_draft_layers: bool = False
+    """Whether its checkpoints have a further layer that predicts more tokens, and that is not used."""

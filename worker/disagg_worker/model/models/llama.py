@@ -9,27 +9,40 @@ from disagg_worker.kernels.interface import Batch
 from disagg_worker.model.architecture import Architecture, read_dense
 from disagg_worker.model.layers.attention import Attention
 from disagg_worker.model.layers.context import Context
+from disagg_worker.model.layers.experts import MixtureOfExperts, Separate
 from disagg_worker.model.layers.mlp import GatedMLP
-from disagg_worker.model.layers.norm import RMSNorm
+from disagg_worker.model.layers.norm import RMSNorm, Scale
 from disagg_worker.model.models.family import Family
 
 
 class LlamaLayer:
-    def __init__(self, context: Context, name: str, rope: Tensor) -> None:
-        hidden_size = context.config.hidden_size
-        self._attention_norm = RMSNorm(context, f"{name}.input_layernorm", hidden_size)
+    def __init__(self, context: Context, index: int, rope: Tensor) -> None:
+        config = context.config
+        name = f"model.layers.{index}"
+        self._attention_norm = RMSNorm(context, f"{name}.input_layernorm", config.hidden_size)
         self._attention = Attention(context, f"{name}.self_attn", rope)
-        self._mlp_norm = RMSNorm(context, f"{name}.post_attention_layernorm", hidden_size)
-        self._mlp = GatedMLP(context, f"{name}.mlp")
+        self._mlp_norm = RMSNorm(context, f"{name}.post_attention_layernorm", config.hidden_size)
+        has_experts = config.experts and index in config.experts.layers
+        self._mlp = (
+            self.experts(context, name)
+            if has_experts
+            else GatedMLP(context, f"{name}.mlp", config.intermediate_size)
+        )
+        self._scaled = Scale(context, config.update_scale)
+
+    @staticmethod
+    def experts(context: Context, name: str) -> MixtureOfExperts:
+        """A family with experts says here where its checkpoints keep them."""
+        return MixtureOfExperts(context, f"{name}.mlp", Separate())
 
     def __call__(self, residual: Tensor, update: Tensor | None, batch: Batch, cache: Tensor) -> Tensor:
-        update = self._attention(self._attention_norm(residual, update), batch, cache)
-        return self._mlp(self._mlp_norm(residual, update))
+        update = self._scaled(self._attention(self._attention_norm(residual, update), batch, cache))
+        return self._scaled(self._mlp(self._mlp_norm(residual, update)))
 
 
 def read(config: Any, max_length: int) -> Architecture:
     return dataclasses.replace(
-        read_dense(config),
+        read_dense(config, max_length),
         qkv_bias=config.attention_bias,
         out_bias=config.attention_bias,
         mlp_bias=config.mlp_bias,

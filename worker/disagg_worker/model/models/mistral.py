@@ -9,7 +9,7 @@ from disagg_worker.model.models.llama import LlamaLayer
 
 def read(config: Any, max_length: int) -> Architecture:
     refuse_window(config, max_length)
-    return read_dense(config)
+    return read_dense(config, max_length)
 
 
 FAMILY = Family("MistralForCausalLM", read, LlamaLayer)

@@ -10,7 +10,7 @@ from disagg_worker.model.models.llama import LlamaLayer
 
 def read(config: Any, max_length: int) -> Architecture:
     refuse_window(config, max_length)
-    return dataclasses.replace(read_dense(config), qkv_bias=True)
+    return dataclasses.replace(read_dense(config, max_length), qkv_bias=True)
 
 
 FAMILY = Family("Qwen2ForCausalLM", read, LlamaLayer)

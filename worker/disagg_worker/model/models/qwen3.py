@@ -11,7 +11,10 @@ from disagg_worker.model.models.llama import LlamaLayer
 def read(config: Any, max_length: int) -> Architecture:
     refuse_window(config, max_length)
     return dataclasses.replace(
-        read_dense(config), qkv_bias=config.attention_bias, out_bias=config.attention_bias, head_norm=True
+        read_dense(config, max_length),
+        qkv_bias=config.attention_bias,
+        out_bias=config.attention_bias,
+        head_norm=True,
     )
 
 

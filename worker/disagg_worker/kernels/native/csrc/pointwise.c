@@ -1,4 +1,4 @@
-// RMSNorm, the MLP's activation, and RoPE with the KV write. A piece is one token.
+// RMSNorm, the MLP's activation, scaling, and RoPE with the KV write. A piece is one token.
 #include "cache.h"
 #include "pool.h"
 
@@ -57,6 +57,21 @@ static void silu_mul_piece(const void *arguments, int64_t row, int thread) {
 EXPORT void silu_mul(struct pool *pool, const struct silu_mul *a) {
   run_pieces(pool, silu_mul_piece, a, a->rows);
 }
+
+struct scale {
+  float *x;
+  int64_t rows, width;
+  double factor;
+};
+
+static void scale_piece(const void *arguments, int64_t row, int thread) {
+  (void)thread;
+  const struct scale *a = arguments;
+  const float factor = a->factor;
+  for (int64_t index = row * a->width; index < (row + 1) * a->width; index++) a->x[index] *= factor;
+}
+
+EXPORT void scale(struct pool *pool, const struct scale *a) { run_pieces(pool, scale_piece, a, a->rows); }
 
 struct rope_and_write {
   struct cache cache;

@@ -1,4 +1,5 @@
-// Products with a packed weight, and looking up its rows as embeddings.
+// Products with a packed weight or with the chosen ones of a stack,
+// and looking up its rows as embeddings.
 //
 // A packed weight is [first or second panel][strips][words of an output's inputs][PANEL], padded with zeros
 // to whole strips. So a thread reads two unbroken streams, which a core does faster than one.
@@ -60,6 +61,40 @@ static void product_piece(const void *arguments, int64_t piece, int thread) {
 
 EXPORT void product(struct pool *pool, const struct product *a) {
   run_pieces(pool, product_piece, a, divide_up(a->weight.outputs, STRIP) * divide_up(a->rows, PIECE_ROWS));
+}
+
+struct grouped_product {
+  struct weight first;  // the other experts' follow it
+  const float *x;       // or pairs, as in a plain product
+  float *out;
+  const int32_t *starts;
+  int64_t experts;
+};
+
+struct grouped_pieces {
+  const struct grouped_product *product;
+  const int64_t *firsts;  // each expert's first piece
+};
+
+static void grouped_piece(const void *arguments, int64_t piece, int thread) {
+  const struct grouped_pieces *pieces = arguments;
+  const struct grouped_product *a = pieces->product;
+  int64_t expert = 0;
+  while (pieces->firsts[expert + 1] <= piece) expert++;
+  struct product own = {.weight = a->first, .rows = a->starts[expert + 1] - a->starts[expert]};
+  int64_t depth = words_per_output(&own.weight);
+  own.weight.data += expert * divide_up(own.weight.outputs, STRIP) * STRIP * depth;
+  own.x = a->x + a->starts[expert] * (own.weight.format == PAIRS ? depth : own.weight.inputs);
+  own.out = a->out + a->starts[expert] * own.weight.outputs;
+  product_piece(&own, piece - pieces->firsts[expert], thread);
+}
+
+EXPORT void grouped_product(struct pool *pool, const struct grouped_product *a) {
+  int64_t firsts[a->experts + 1], strips = divide_up(a->first.outputs, STRIP);
+  firsts[0] = 0;
+  for (int64_t expert = 0; expert < a->experts; expert++)
+    firsts[expert + 1] = firsts[expert] + strips * divide_up(a->starts[expert + 1] - a->starts[expert], PIECE_ROWS);
+  run_pieces(pool, grouped_piece, &(struct grouped_pieces){a, firsts}, firsts[a->experts]);
 }
 
 struct narrow_rows {

@@ -1,0 +1,124 @@
+"""Scaled RoPE beside transformers', and turning it on with `configOverrides`."""
+
+import json
+
+import pytest
+
+from disagg_core.errors import Reason, WorkerError
+from disagg_core.settings import worker_settings
+from disagg_core.spec import Spec
+from disagg_worker.model.config import read_config
+from tests.support.engine import Stepper, load
+from tests.support.models import GLM, LLAMA3_ROPE, Reference, change_json, prompt_of, write_tiny_model
+
+ORIGINAL = {"original_max_position_embeddings": 64}
+YARN = {"rope_type": "yarn", "factor": 4.0} | ORIGINAL
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "short_factor": [1 + index / 10 for index in range(8)],
+    "long_factor": [1.0 + index for index in range(8)],
+} | ORIGINAL
+SCALINGS = {
+    "linear": ("llama", {"rope_type": "linear", "factor": 3.0}),
+    "yarn": ("qwen2", YARN),
+    "yarn, all settings": (
+        "llama",
+        YARN | {"beta_fast": 4, "beta_slow": 0.5, "truncate": False, "attention_factor": 1.3},
+    ),
+    "yarn, with mscale": ("llama", YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}),
+    "yarn, partial": ("glm4_moe", YARN | {"partial_rotary_factor": 0.5}),
+    "longrope": ("llama", LONG_ROPE),
+}
+
+
+def write(folder, family, rope):
+    changes = {"max_position_embeddings": 256, "rope_parameters": {"rope_theta": 500.0} | rope}
+    return write_tiny_model(folder, family, **changes | (GLM if family == "glm4_moe" else {}))
+
+
+@pytest.mark.parametrize("name", SCALINGS)
+def test_each_scaling_is_exact_beyond_the_original_length(tmp_path, name):
+    folder, prompts = write(tmp_path, *SCALINGS[name]), [prompt_of(70), prompt_of(200)]
+    Reference(folder).assert_all_exact(
+        prompts, Stepper(load(folder, max_length=256)).generate(prompts, 20), 20
+    )
+
+
+def test_long_rope_takes_its_short_factors_and_another_fingerprint_within_the_original_length(tmp_path):
+    folder, prompt = write(tmp_path, "llama", LONG_ROPE), prompt_of(40)
+    Reference(folder).assert_exact(prompt, Stepper(load(folder, max_length=64)).generate([prompt], 20)[0], 20)
+    digests = [read_config(folder, length).architecture.digest() for length in (32, 64, 65, 256)]
+    assert digests[0] == digests[1] != digests[2] == digests[3]
+
+
+OLD_YARN = {"type": "yarn", "factor": 4.0} | ORIGINAL
+
+
+@pytest.mark.parametrize(
+    "overrides", [{"rope_parameters": YARN}, {"rope_scaling": OLD_YARN}], ids=["new", "old"]
+)
+@pytest.mark.parametrize(
+    "stored",
+    [
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}},
+        {"rope_parameters": None, "rope_theta": 500.0, "rope_scaling": None},
+        {"rope_parameters": None, "rope_theta": 500.0, "rope_scaling": {"type": "linear", "factor": 2.0}},
+    ],
+    ids=["new", "old", "old and scaled"],
+)
+def test_an_override_in_either_spelling_turns_yarn_on_and_keeps_the_base(tmp_path, stored, overrides):
+    folder = write(tmp_path, "llama", YARN)
+    expected = read_config(folder)
+    change_json(folder / "config.json", max_position_embeddings=64, **stored)
+    assert read_config(folder).max_length == 64
+    assert read_config(folder, None, overrides) == expected
+
+
+def test_a_null_turns_a_scaling_off_and_an_old_key_reaches_the_new_spelling(tmp_path):
+    folder = write(tmp_path, "llama", LLAMA3_ROPE)
+    unscaled = read_config(folder, None, {"rope_scaling": None}).architecture
+    assert (unscaled.rope_scaling, unscaled.rope_theta) == (None, 500)
+    rebased = read_config(folder, None, {"rope_theta": 70}).architecture
+    assert (rebased.rope_scaling.factor, rebased.rope_theta) == (8, 70)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "reason", "words"),
+    [
+        ({"rope_paramters": YARN}, Reason.INVALID_SPEC, "no rope_paramters. Did you mean rope_parameters"),
+        (
+            {"rope_parameters": YARN | {"beta_fats": 4}},
+            Reason.INVALID_SPEC,
+            "no beta_fats. Did you mean beta_fast",
+        ),
+        ({"rope_parameters": {"factor": 4.0}}, Reason.INVALID_SPEC, "rope_type"),
+        (
+            {"rope_parameters": {"rope_type": "yarn"}},
+            Reason.INVALID_MODEL,
+            "configOverrides is not valid.*factor",
+        ),
+        ({"rope_parameters": YARN | {"factor": -2}}, Reason.INVALID_MODEL, "factor"),
+        (
+            {"rope_parameters": {"rope_type": "linear", "factor": "x"}},
+            Reason.INVALID_MODEL,
+            "configOverrides",
+        ),
+        ({"rope_parameters": "yarn"}, Reason.INVALID_MODEL, "configOverrides"),
+        ({"hidden_size": "wide"}, Reason.INVALID_MODEL, "hidden_size"),
+        ({"num_attention_heads": 0}, Reason.INVALID_MODEL, "configOverrides"),
+    ],
+)
+def test_a_mistaken_override_is_refused_by_name(tiny, overrides, reason, words):
+    with pytest.raises(WorkerError, match=words) as raised:
+        read_config(tiny, None, overrides)
+    assert raised.value.reason is reason
+
+
+def test_a_workers_settings_have_the_overrides_only_if_there_are_some():
+    def model_in_settings(**model):
+        settings = worker_settings(Spec.model_validate({"model": {"name": "m"} | model}), "gen", port=1)
+        [text] = settings.to_environment().values()
+        return json.loads(text)["model"]
+
+    assert "configOverrides" not in model_in_settings()
+    assert model_in_settings(configOverrides={"rope_theta": 7})["configOverrides"] == {"rope_theta": 7}

@@ -1,0 +1,259 @@
+"""A mixture of experts in launches whose grids depend only on the number of tokens, as a graph needs.
+
+One kernel chooses each token's experts, and a second sorts the choices by expert. The grouped product has a
+program for every tile that there could be. Each finds its expert from the counts, or finds that it has none.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from disagg_worker.kernels.interface import NOT_HELD, Routes, Routing, Weight
+from disagg_worker.kernels.triton.launch import Launch
+from disagg_worker.kernels.triton.tiles import product_tiles
+
+_NOT_HELD = tl.constexpr(NOT_HELD)
+_INFINITY = tl.constexpr(float("inf"))
+
+
+@triton.jit
+def _first_best(scores: tl.tensor, is_free: tl.tensor, indices: tl.tensor) -> tl.tensor:
+    best = tl.max(tl.where(is_free, scores, -_INFINITY))
+    return tl.min(tl.where(is_free & (scores == best), indices, 2**30))
+
+
+@triton.jit
+def _in_best_groups(
+    ranked: tl.tensor,
+    EXPERTS: tl.constexpr,
+    TILE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    CHOSEN_GROUPS: tl.constexpr,
+) -> tl.tensor:
+    """A group counts for the sum of its best two."""
+    experts = tl.arange(0, TILE)
+    groups = experts // (EXPERTS // GROUPS)
+    sums = tl.zeros((TILE,), tl.float32)  # each expert's is its group's
+    for group in range(GROUPS):
+        members = groups == group
+        first = _first_best(ranked, members, experts)
+        second = _first_best(ranked, members & (experts != first), experts)
+        best_two = tl.sum(tl.where((experts == first) | (experts == second), ranked, 0.0))
+        sums = tl.where(members, best_two, sums)
+    sums = tl.where(sums == sums, sums, -_INFINITY)
+    is_free = experts < EXPERTS
+    for _ in range(CHOSEN_GROUPS):
+        is_free &= groups != _first_best(sums, is_free, groups)
+    return (experts < EXPERTS) & ~is_free
+
+
+@triton.jit
+def _choose(
+    logits: tl.tensor,
+    correction: tl.tensor,
+    weights: tl.tensor,
+    choices: tl.tensor,
+    EXPERTS: tl.constexpr,
+    TILE: tl.constexpr,
+    CHOSEN: tl.constexpr,
+    CHOSEN_TILE: tl.constexpr,
+    NORMALIZED: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    CORRECTED: tl.constexpr,
+    SCALE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    CHOSEN_GROUPS: tl.constexpr,
+) -> None:
+    token = tl.program_id(0)
+    experts = tl.arange(0, TILE)
+    is_free = experts < EXPERTS
+    ranked = tl.load(logits + token * EXPERTS + experts, is_free, -_INFINITY).to(tl.float32)
+    if SIGMOID:
+        scores = tl.sigmoid(ranked)
+        ranked = scores
+    else:
+        scores = tl.exp(ranked - tl.max(ranked))
+        scores /= tl.sum(scores)
+    if CORRECTED:
+        ranked = scores + tl.load(correction + experts, is_free, 0)
+    ranked = tl.where(ranked == ranked, ranked, -_INFINITY)  # a graph's padding must get valid experts too
+    if CHOSEN_GROUPS < GROUPS:
+        is_free = _in_best_groups(ranked, EXPERTS, TILE, GROUPS, CHOSEN_GROUPS)
+
+    turns = tl.arange(0, CHOSEN_TILE)
+    chosen = tl.zeros((CHOSEN_TILE,), tl.int32)
+    shares = tl.zeros((CHOSEN_TILE,), tl.float32)
+    for turn in range(CHOSEN):
+        expert = _first_best(ranked, is_free, experts)
+        is_free &= experts != expert
+        chosen = tl.where(turns == turn, expert, chosen)
+        shares = tl.where(turns == turn, tl.sum(tl.where(experts == expert, scores, 0.0)), shares)
+    if NORMALIZED:
+        shares /= tl.sum(shares) + 1e-20
+    tl.store(choices + token * CHOSEN + turns, chosen, turns < CHOSEN)
+    tl.store(weights + token * CHOSEN + turns, shares * SCALE, turns < CHOSEN)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _sort(
+    choices: tl.tensor,
+    places: tl.tensor,
+    tokens: tl.tensor,
+    starts: tl.tensor,
+    count: int,
+    FIRST_HELD: tl.constexpr,
+    HELD: tl.constexpr,
+    CHOSEN: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """There is a program for each expert that is held, and a last one for all the others."""
+    own = tl.program_id(0)
+    earlier = tl.zeros((TILE,), tl.int32)
+    for first in range(0, count, TILE):
+        entries = first + tl.arange(0, TILE)
+        experts = tl.load(choices + entries, entries < count, -1) - FIRST_HELD
+        earlier += ((experts >= 0) & (experts < own)).to(tl.int32)
+    place = tl.sum(earlier)
+    tl.store(starts + own, place)
+    for first in range(0, count, TILE):
+        entries = first + tl.arange(0, TILE)
+        experts = tl.load(choices + entries, entries < count, -1) - FIRST_HELD
+        if own == HELD:
+            tl.store(places + entries, _NOT_HELD, (entries < count) & ((experts < 0) | (experts >= HELD)))
+        else:
+            is_own = experts == own
+            own_places = place + tl.cumsum(is_own.to(tl.int32), 0) - 1
+            tl.store(places + entries, own_places, is_own)
+            tl.store(tokens + own_places, entries // CHOSEN, is_own)
+            place += tl.sum(is_own.to(tl.int32))
+
+
+@triton.jit
+def _grouped_product(
+    x: tl.tensor,
+    matrices: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    starts: tl.tensor,
+    HELD: tl.constexpr,
+    HELD_TILE: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    BY_TOKEN: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    tile = tl.program_id(1)
+    experts = tl.arange(0, HELD_TILE)
+    counts = tl.load(starts + experts + 1, experts < HELD, 0) - tl.load(starts + experts, experts < HELD, 0)
+    tiles = tl.cdiv(counts, ROWS)
+    is_earlier = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(is_earlier.to(tl.int32))
+    if expert < HELD:
+        first = tl.load(starts + expert) + (tile - tl.sum(tl.where(is_earlier, tiles, 0))) * ROWS
+        end = tl.load(starts + expert + 1)
+        places = first + tl.arange(0, ROWS)
+        columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+        # The lines past either edge repeat the last one, so that the loop needs no mask for them.
+        rows = tl.minimum(places, end - 1)
+        if BY_TOKEN:
+            rows = tl.load(tokens + rows)
+        depths = tl.arange(0, DEPTH)[None, :]
+        left = x + rows.to(tl.int64)[:, None] * INPUTS + depths
+        outputs = expert.to(tl.int64) * OUTPUTS + tl.minimum(columns, OUTPUTS - 1)
+        right = matrices + outputs[:, None] * INPUTS + depths
+        acc = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for done in range(0, INPUTS, DEPTH):
+            inside = depths < (DEPTH if INPUTS % DEPTH == 0 else INPUTS - done)
+            terms = tl.trans(tl.load(right + done, inside, 0))
+            acc = tl.dot(tl.load(left + done, inside, 0), terms, acc, input_precision="ieee")
+        at = places.to(tl.int64)[:, None] * OUTPUTS + columns[None, :]
+        tl.store(
+            out + at, acc.to(out.dtype.element_ty), (places < end)[:, None] & (columns < OUTPUTS)[None, :]
+        )
+
+
+@triton.jit
+def _combine(
+    outputs: tl.tensor,
+    weights: tl.tensor,
+    places: tl.tensor,
+    shared: tl.tensor,
+    out: tl.tensor,
+    CHOSEN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    SHARED: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    total = tl.zeros((TILE,), tl.float32)
+    if SHARED:
+        total += tl.load(shared + token * WIDTH + columns, columns < WIDTH, 0).to(tl.float32)
+    for choice in tl.static_range(CHOSEN):
+        place = tl.load(places + token * CHOSEN + choice).to(tl.int64)
+        output = tl.load(outputs + place * WIDTH + columns, (columns < WIDTH) & (place != _NOT_HELD), 0)
+        total += tl.load(weights + token * CHOSEN + choice) * output.to(tl.float32)
+    tl.store(out + token * WIDTH + columns, total.to(out.dtype.element_ty), columns < WIDTH)
+
+
+def choose(
+    logits: Tensor, correction: Tensor | None, weights: Tensor, choices: Tensor, routing: Routing
+) -> Launch:
+    tokens, experts = logits.shape
+    options = {
+        "EXPERTS": experts,
+        "TILE": triton.next_power_of_2(experts),
+        "CHOSEN": routing.chosen,
+        "CHOSEN_TILE": triton.next_power_of_2(routing.chosen),
+        "NORMALIZED": routing.normalized,
+        "SIGMOID": routing.sigmoid,
+        "CORRECTED": correction is not None,
+        "SCALE": routing.scale,
+        "GROUPS": routing.groups,
+        "CHOSEN_GROUPS": routing.chosen_groups,
+        "num_warps": 1,
+    }
+    return Launch(
+        _choose, (tokens,), (logits, logits if correction is None else correction, weights, choices), options
+    )
+
+
+def sort(choices: Tensor, routes: Routes, held: range) -> Launch:
+    args = (choices, routes.places, routes.tokens, routes.starts, choices.numel())
+    options = {
+        "FIRST_HELD": held.start,
+        "HELD": len(held),
+        "CHOSEN": choices.shape[1],
+        "TILE": 2048,
+        "num_warps": 8,
+    }
+    return Launch(_sort, (len(held) + 1,), args, options)
+
+
+def grouped_product(x: Tensor, weight: Weight, out: Tensor, routes: Routes, by_token: bool) -> Launch:
+    held = len(weight.data)
+    tiles = product_tiles(x.itemsize, len(out) // held)
+    most_tiles = min(len(out), held + len(out) // tiles.rows)
+    options = {
+        "HELD": held,
+        "HELD_TILE": triton.next_power_of_2(held),
+        "OUTPUTS": weight.outputs,
+        "INPUTS": weight.inputs,
+        "BY_TOKEN": by_token,
+        "ROWS": tiles.rows,
+        "COLUMNS": tiles.columns,
+        "DEPTH": tiles.depth,
+        "num_warps": tiles.warps,
+        "num_stages": tiles.stages,
+    }
+    grid = (triton.cdiv(weight.outputs, tiles.columns), most_tiles)
+    return Launch(_grouped_product, grid, (x, weight.data, out, routes.tokens, routes.starts), options)
+
+
+def combine(outputs: Tensor, routes: Routes, shared: Tensor | None, out: Tensor) -> Launch:
+    tokens, width = out.shape
+    args = (outputs, routes.weights, routes.places, outputs if shared is None else shared, out)
+    options = {"CHOSEN": routes.places.shape[1], "WIDTH": width, "TILE": 1024, "SHARED": shared is not None}
+    return Launch(_combine, (tokens, triton.cdiv(width, 1024)), args, options)

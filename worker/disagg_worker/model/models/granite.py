@@ -1,0 +1,41 @@
+"""Granite is Llama with four constant multipliers. Granite MoE has experts in place of the MLP."""
+
+import dataclasses
+from typing import Any
+
+from disagg_worker.model.architecture import Architecture, experts_in_every_layer, read_dense
+from disagg_worker.model.layers.context import Context
+from disagg_worker.model.layers.experts import Fused, MixtureOfExperts
+from disagg_worker.model.models.family import Family
+from disagg_worker.model.models.llama import LlamaLayer
+
+
+class GraniteMoeLayer(LlamaLayer):
+    @staticmethod
+    def experts(context: Context, name: str) -> MixtureOfExperts:
+        layout = Fused(gate_up="input_linear.weight", down="output_linear.weight")
+        return MixtureOfExperts(context, f"{name}.block_sparse_moe", layout, router="router.layer")
+
+
+def read(config: Any, max_length: int) -> Architecture:
+    return dataclasses.replace(_read_shared(config, max_length), mlp_bias=config.mlp_bias)
+
+
+def read_moe(config: Any, max_length: int) -> Architecture:
+    return dataclasses.replace(_read_shared(config, max_length), experts=experts_in_every_layer(config))
+
+
+def _read_shared(config: Any, max_length: int) -> Architecture:
+    return dataclasses.replace(
+        read_dense(config, max_length),
+        qkv_bias=config.attention_bias,
+        out_bias=config.attention_bias,
+        attention_scale=float(config.attention_multiplier),
+        embedding_scale=float(config.embedding_multiplier),
+        update_scale=float(config.residual_multiplier),
+        logits_scale=1 / config.logits_scaling,
+    )
+
+
+FAMILY = Family("GraniteForCausalLM", read, LlamaLayer)
+MOE_FAMILY = Family("GraniteMoeForCausalLM", read_moe, GraniteMoeLayer)

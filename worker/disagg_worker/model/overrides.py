@@ -1,0 +1,60 @@
+"""Merging `spec.model.configOverrides` into a checkpoint's config.json."""
+
+import difflib
+from collections.abc import Collection
+from typing import Any
+
+from disagg_core.errors import Reason, WorkerError
+from disagg_worker.model.rope_scaling import ROPE_TYPES
+
+Json = dict[str, Any]
+
+_ROPE_KEYS = ("rope_theta", "partial_rotary_factor")
+_OLD_SPELLINGS = ("rope_scaling", "torch_dtype", *_ROPE_KEYS)
+
+
+def with_overrides(config: Json, overrides: Json, known: Collection[str]) -> Json:
+    """transformers passes over a key that it does not know, so one that is not `known` is refused here."""
+    _check_keys(overrides, {*config, *known, *_OLD_SPELLINGS}, "the model's config")
+    # A null turns the model's own scaling off, and leaves its base.
+    no_scaling = {key: {"rope_type": "default"} for key in ("rope_scaling", "rope_parameters")}
+    overrides = overrides | {key: off for key, off in no_scaling.items() if overrides.get(key, off) is None}
+    overrides = _in_new_spelling(overrides)
+    merged = _merged(_in_new_spelling(config), overrides)
+    if isinstance(rope := overrides.get("rope_parameters"), dict):
+        rope_type = str(merged["rope_parameters"].get("rope_type", "default"))
+        valid = ["rope_type", *_ROPE_KEYS, *ROPE_TYPES.get(rope_type, rope)]
+        _check_keys(rope, valid, f"RoPE with the rope_type {rope_type:.100}")
+    return merged
+
+
+def _check_keys(given: Json, valid: Collection[str], owner: str) -> None:
+    for key in given:
+        if key not in valid:
+            nearest = "".join(
+                f" Did you mean {name}?" for name in difflib.get_close_matches(key, sorted(valid), 1)
+            )
+            problem = f"spec.model.configOverrides: {owner} has no {key:.100}.{nearest}"
+            raise WorkerError(Reason.INVALID_SPEC, problem)
+
+
+def _in_new_spelling(config: Json) -> Json:
+    """Where both spellings meet, transformers takes one and drops the other, with RoPE's base in it."""
+    rest = dict(config)
+    if "torch_dtype" in rest:
+        rest.setdefault("dtype", rest.pop("torch_dtype"))
+    scaling = rest.pop("rope_scaling", None) or rest.get("rope_parameters") or {}
+    if not isinstance(scaling, dict):
+        return config  # transformers says what is wrong with it
+    rope = {key: rest.pop(key) for key in _ROPE_KEYS if rest.get(key) is not None} | scaling
+    if "type" in rope:
+        rope.setdefault("rope_type", rope.pop("type"))
+    return rest | ({"rope_parameters": rope} if rope else {})
+
+
+def _merged(base: Json, changes: Json) -> Json:
+    merged = dict(base)
+    for key, value in changes.items():
+        are_objects = isinstance(base.get(key), dict) and isinstance(value, dict)
+        merged[key] = _merged(base[key], value) if are_objects else value
+    return merged

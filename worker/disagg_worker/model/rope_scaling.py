@@ -1,0 +1,114 @@
+"""The ways in which a config stretches RoPE beyond the length that its model was trained on."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class LinearScaling:
+    factor: float
+
+
+@dataclass(frozen=True)
+class Llama3Scaling:
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_max_position_embeddings: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class YarnScaling:
+    factor: float
+    original_length: int
+    amplitude: float
+    """Cosines and sines are multiplied by this."""
+    fast_turns: float
+    """A wave that turns this often within the original length stays as it is."""
+    slow_turns: float
+    """One that turns this seldom is stretched by the whole factor."""
+    truncate: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class LongRopeScaling:
+    factors: tuple[float, ...]
+    """There is one for each frequency."""
+    amplitude: float
+
+
+RopeScaling = LinearScaling | Llama3Scaling | YarnScaling | LongRopeScaling
+_STRETCH = ("factor", "original_max_position_embeddings")
+ROPE_TYPES = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": (*_STRETCH, "low_freq_factor", "high_freq_factor"),
+    "yarn": (*_STRETCH, "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+    "longrope": (*_STRETCH, "attention_factor", "short_factor", "long_factor"),
+}
+"""These are the types that are served, each with its keys."""
+
+
+def read_rope_scaling(config: Any, max_length: int) -> RopeScaling | None:
+    rope = config.rope_parameters
+    match rope["rope_type"]:
+        case "linear":
+            return LinearScaling(_factor(config))
+        case "llama3":
+            return Llama3Scaling(*(rope[field.name] for field in dataclasses.fields(Llama3Scaling)))
+        case "yarn":
+            return _yarn(rope, _factor(config))
+        case "longrope":
+            return _long_rope(rope, _factor(config), max_length)
+    return None
+
+
+def longest_sequence(config: Any) -> int:
+    """Model cards turn YaRN on without raising `max_position_embeddings`."""
+    rope = config.rope_parameters
+    stretched = (
+        _factor(config) * rope["original_max_position_embeddings"] if rope["rope_type"] == "yarn" else 0
+    )
+    return int(max(config.max_position_embeddings, stretched))
+
+
+def _factor(config: Any) -> float:
+    rope = config.rope_parameters
+    factor = rope.get("factor")
+    if factor is None:
+        factor = config.max_position_embeddings / rope["original_max_position_embeddings"]
+    if not factor > 0:
+        raise ValueError(f"RoPE's factor is {factor}, and must be above 0.")
+    return float(factor)
+
+
+def _yarn(rope: dict[str, Any], factor: float) -> YarnScaling:
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(1, factor))
+
+    is_ratio = rope.get("mscale") and rope.get("mscale_all_dim")
+    amplitude = gain(rope["mscale"]) / gain(rope["mscale_all_dim"]) if is_ratio else gain(1)
+    return YarnScaling(
+        factor=factor,
+        original_length=rope["original_max_position_embeddings"],
+        amplitude=_amplitude(rope, amplitude),
+        fast_turns=float(rope.get("beta_fast") or 32),
+        slow_turns=float(rope.get("beta_slow") or 1),
+        truncate=rope.get("truncate", True),
+    )
+
+
+def _long_rope(rope: dict[str, Any], factor: float, max_length: int) -> LongRopeScaling:
+    """`max_length` picks the factors. transformers changes them in mid-sequence, which would spoil KV."""
+    original = rope["original_max_position_embeddings"]
+    factors = rope["long_factor" if max_length > original else "short_factor"]
+    amplitude = math.sqrt(1 + math.log(max(1, factor)) / math.log(original))
+    return LongRopeScaling(factors=tuple(map(float, factors)), amplitude=_amplitude(rope, amplitude))
+
+
+def _amplitude(rope: dict[str, Any], default: float) -> float:
+    """It enters the fingerprint, so it is rounded to less than two machines' logarithms can differ by."""
+    given = rope.get("attention_factor")
+    return round(float(default if given is None else given), 10)
