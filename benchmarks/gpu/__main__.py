@@ -1,4 +1,4 @@
-"""Prints the named parts of the GPU's table, or all of them. A row that fails does not stop the others."""
+"""Prints one part of the GPU's table. A row that fails does not stop the others."""
 
 import sys
 import traceback
@@ -17,15 +17,15 @@ PARTS = {
 }
 
 if __name__ == "__main__":
+    if len(sys.argv) != 2 or sys.argv[1] not in PARTS:
+        sys.exit(f"Name one of {', '.join(PARTS)}. Each fills the card, so `make gpu-check` runs them apart.")
     heading(torch.cuda.get_device_name())
     failed = False
-    for name in sys.argv[1:] or PARTS:
-        for work, measure in PARTS[name]():
-            try:
-                measure(work)
-            except Exception as error:
-                traceback.print_exc()
-                print(f"| {work} | failed: {type(error).__name__} | | | | |", flush=True)
-                failed = True
-        torch.cuda.empty_cache()
+    for work, measure in PARTS[sys.argv[1]]():
+        try:
+            measure(work)
+        except Exception as error:
+            traceback.print_exc()
+            print(f"| {work} | failed: {type(error).__name__} | | | | |", flush=True)
+            failed = True
     sys.exit(failed)

@@ -1,6 +1,8 @@
-"""Attention and the sampler alone."""
+"""Attention, the experts and the sampler alone."""
 
 import random
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -15,7 +17,7 @@ from disagg_worker.kernels.reference.backend import ReferenceBackend
 from disagg_worker.kernels.triton.backend import TritonBackend
 from disagg_worker.plan import LogitsProcessors
 from tests.support.kernels import Span, batch_of, empty_cache
-from tests.support.shapes import QWEN_8B
+from tests.support.shapes import QWEN_8B, QWEN_30B
 
 SHAPE = AttentionShape(QWEN_8B.heads, QWEN_8B.kv_heads, QWEN_8B.head_size, DTYPE)
 PROMPT = 4096
@@ -75,27 +77,62 @@ def sampling(backend: Backend, rows: int, top_k: int = 0) -> Measure:
     return card.speed(1, lambda: backend.sample(logits, settings, keys, LogitsProcessors()))
 
 
+class Experts:
+    """One layer of Qwen3-30B-A3B's, with every expert equally likely."""
+
+    def __init__(self) -> None:
+        self._config = QWEN_30B.experts
+        inner = self._config.intermediate_size
+        self._gate_up = card.noise(self._config.count, 2 * inner, QWEN_30B.hidden_size)
+        self._down = card.noise(self._config.count, QWEN_30B.hidden_size, inner)
+
+    def bandwidth(self, backend: Backend, tokens: int) -> Measure:
+        unchosen = (1 - self._config.routing.chosen / self._config.count) ** tokens
+        return self._speed((1 - unchosen) * (self._gate_up.nbytes + self._down.nbytes) / 1e9, backend, tokens)
+
+    def arithmetic(self, backend: Backend, tokens: int) -> Measure:
+        one_expert = 2 * (self._gate_up[0].numel() + self._down[0].numel())
+        return self._speed(tokens * self._config.routing.chosen * one_expert / 1e12, backend, tokens)
+
+    def _speed(self, amount: float, backend: Backend, tokens: int) -> Measure:
+        config = self._config
+        x = card.noise(tokens, QWEN_30B.hidden_size)
+        layers = card.noise(16, tokens, config.count)  # each chooses anew, so that the L2 cache does not help
+        gate_up, down = map(backend.pack_matrix, (self._gate_up, self._down))
+
+        def mix() -> None:
+            for logits in layers:
+                routes = backend.route(logits, config.routing, None, range(config.count))
+                middle = backend.silu_mul(backend.grouped_linear(x, gate_up, routes, by_token=True))
+                backend.combine(backend.grouped_linear(middle, down, routes, by_token=False), routes, None)
+
+        return card.speed(len(layers) * amount, card.replayed(mix), 3)
+
+
 def rows() -> Rows:
     backend = TritonBackend(card.processors())
+    copy = ("a copy", card.copy_bandwidth)
+    product = ("a square product", card.matrix_rate)
     for count, top_k in ((256, 0), (256, 20), (1, 0)):
-        ours, theirs = (sampling(each, count, top_k) for each in (backend, ReferenceBackend()))
+        ours, theirs = (partial(sampling, each, count, top_k) for each in (backend, ReferenceBackend()))
         filters = "top_k and top_p" if top_k else "top_p"
-        yield f"sampling {count} with {filters}", _row("steps/s", ours, "torch, with a sort", theirs)
+        yield _row(f"sampling {count} with {filters}", "steps/s", ours, "torch, with a sort", theirs)
+    experts = Experts()
+    for tokens in (1, 256):
+        yield _row(f"experts, {tokens}", "GB/s", partial(experts.bandwidth, backend, tokens), *copy)
+    yield _row("experts, 4,096", "TFLOP/s", partial(experts.arithmetic, backend, PROMPT), *product)
     cache = FullCache()
     for name, batch in DECODES.items():
-        ours = cache.bandwidth(backend, batch)
-        yield f"decode attention, {name}", _row("GB/s", ours, "a copy", card.copy_bandwidth())
-    ours = cache.arithmetic(backend, LONG_PREFIX)
-    yield (
-        "attention, 190 on 16,000 among 64 x 500",
-        _row("TFLOP/s", ours, "a square product", card.matrix_rate()),
-    )
-    ours = cache.arithmetic(backend, [(0, PROMPT)])
-    yield "prefill attention, 4,096", _row("TFLOP/s", ours, "torch's flash attention", _flash_attention())
+        yield _row(f"decode attention, {name}", "GB/s", partial(cache.bandwidth, backend, batch), *copy)
+    ours = partial(cache.arithmetic, backend, LONG_PREFIX)
+    yield _row("attention, 190 on 16,000 among 64 x 500", "TFLOP/s", ours, *product)
+    ours = partial(cache.arithmetic, backend, [(0, PROMPT)])
+    yield _row("prefill attention, 4,096", "TFLOP/s", ours, "torch's flash attention", _flash_attention)
 
 
-def _row(*sides):
-    return lambda work: compare(work, *sides)
+def _row(name: str, unit: str, ours: Callable[[], Measure], against: str, theirs: Callable[[], Measure]):
+    """Both sides are set up only when the row runs, so that a failure there is the row's alone."""
+    return name, lambda work: compare(work, unit, ours(), against, theirs())
 
 
 def _teraflops(rows: list[tuple[int, int]]) -> float:

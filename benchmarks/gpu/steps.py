@@ -34,6 +34,8 @@ def rows() -> Rows:
     for name, lengths in batches.items():
         if sum(lengths) + len(lengths) * (OUTPUT + BLOCK) <= blocks * BLOCK:
             yield f"8B with top_p, {name}", functools.partial(_decode, stepper, lengths)
+    drafting = Stepper(model, blocks, BLOCK, 8192, 256, drafts=4, runner=stepper.runner, prefix_caching=False)
+    yield "8B with speculation that finds no drafts, 1 x 1,024", functools.partial(_decode, drafting, [1024])
     for length in (4096, 512):
         yield f"prefill, 8B, {length:,}", functools.partial(_prefill, stepper, length)
 

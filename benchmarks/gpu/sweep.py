@@ -10,15 +10,9 @@ from benchmarks.pairs import compare
 from disagg_worker.kernels.triton.backend import TritonBackend
 from disagg_worker.kernels.triton.tiles import SamplerTiles, attention_tiling
 
-DECODE = [
-    {"programs": 2},
-    {"programs": 8},
-    {"keys": 32},
-    {"keys": 128},
-    {"stages": 3},
-    {"stages": 7},
-    {"warps": 8},
-]
+SPLITS = [{"programs": 3}, {"programs": 4}, {"programs": 12}]
+DECODE = [*SPLITS, {"keys": 32}, {"keys": 128}, {"stages": 3}, {"stages": 7}, {"warps": 8}]
+NARROW = [{"programs": 4}, {"keys": 32}, {"warps": 8}]
 WIDE = [{"stages": 3}, {"keys": 32}, {"keys": 128, "stages": 3}, {"queries": 64, "warps": 4, "stages": 3}]
 SAMPLER = [
     {"warps": 16},
@@ -30,10 +24,15 @@ SAMPLER = [
 
 def rows() -> Rows:
     cache = FullCache()
-    for name in ("256 uneven", "1 x 32,768"):
+    for name, kind, changes in (
+        ("256 uneven", "decode", DECODE),
+        ("1 x 32,768", "decode", DECODE),
+        ("64 x 4,096", "decode", SPLITS),
+        ("256 uneven, with 4 drafts each", "narrow", NARROW),
+    ):
         measure = functools.partial(cache.bandwidth, rows=DECODES[name])
-        for change in DECODE:
-            yield _row(f"decode attention, {name}", "GB/s", measure, change, _attention("decode", change))
+        for change in changes:
+            yield _row(f"decode attention, {name}", "GB/s", measure, change, _attention(kind, change))
     measure = functools.partial(cache.arithmetic, rows=[(0, PROMPT)])
     for change in WIDE:
         yield _row("prefill attention", "TFLOP/s", measure, change, _attention("wide", change))

@@ -12,7 +12,7 @@ import threading
 import time
 from typing import NamedTuple
 
-SECONDS = float(os.environ.get("GPU_CHECK_SECONDS", 570))
+SECONDS = float(os.environ.get("GPU_CHECK_SECONDS", 540))
 _GRACE_SECONDS = 5
 
 

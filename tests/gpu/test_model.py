@@ -7,7 +7,7 @@ from disagg_worker.kernels.reference.backend import ReferenceBackend
 from disagg_worker.kernels.triton.backend import TritonBackend
 from disagg_worker.model.graphs import CudaGraphs
 from tests.support.engine import Stepper, load
-from tests.support.models import prompt_of
+from tests.support.models import FAMILIES, Reference, prompt_of, write_tiny_model
 
 BACKEND = TritonBackend(torch.cuda.get_device_properties().multi_processor_count)
 PROMPTS = [prompt_of(length) for length in (1, 9, 16, 17, 33, 64, 300)]
@@ -32,3 +32,11 @@ def test_the_whole_model_in_bfloat16_stays_near_float32(tiny, reference):
     stepper = Stepper(load(tiny, BACKEND, torch.bfloat16, "cuda"), capture=CudaGraphs())
     for prompt, output in zip(PROMPTS, stepper.generate(PROMPTS, 24), strict=True):
         assert reference.is_exact(prompt, output, margin=0.5)
+
+
+@pytest.mark.parametrize("name", ["granite moe", "glm-4 moe"])
+def test_a_mixture_of_experts_is_exact_under_graphs(tmp_path, name):
+    family, changes = FAMILIES[name]
+    folder = write_tiny_model(tmp_path, family, **changes)
+    outputs = Stepper(load(folder, BACKEND, device="cuda"), capture=CudaGraphs()).generate(PROMPTS, 24)
+    Reference(folder).assert_all_exact(PROMPTS, outputs, 24)

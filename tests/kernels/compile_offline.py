@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from disagg_worker.kernels.interface import AttentionShape, HeadNorm
+from disagg_worker.kernels.interface import AttentionShape, HeadNorm, Routing
 from disagg_worker.kernels.triton.backend import TritonBackend
 from disagg_worker.plan import LogitsProcessors
 from tests.support.kernels import batch_of, empty_cache, scattered
@@ -29,6 +29,18 @@ SHAPES = {
     "SmolLM2-135M in float32": (torch.float32, 9, 3, 64, 576, False),
     "Llama-3.1-8B in float32": (torch.float32, 32, 8, 128, 4096, False),
     "heads of 256 in float32": (torch.float32, 8, 4, 256, 2048, False),
+}
+
+
+EXPERTS = {
+    "Qwen3-30B-A3B": (torch.bfloat16, 128, Routing(chosen=8), 2048, 768),
+    "groups in float32": (
+        torch.float32,
+        160,
+        Routing(chosen=8, sigmoid=True, groups=8, chosen_groups=4),
+        512,
+        96,
+    ),
 }
 
 
@@ -50,6 +62,23 @@ def launches(dtype, heads, kv_heads, size, hidden, normed):
         logits, np.zeros((1, 4), np.float32), np.zeros((1, 2), np.int32), LogitsProcessors()
     )
     backend.logprobs(logits, tokens, 2)
+    return found
+
+
+def expert_launches(dtype, count, routing, hidden, inner):
+    """Those of a decode, and of a prefill."""
+    found = []
+    backend = TritonBackend(132, found.append)
+    gate_up, down = (
+        torch.empty(count, *shape, dtype=dtype) for shape in ((2 * inner, hidden), (hidden, inner))
+    )
+    for tokens in (1, 4096):
+        x = torch.empty(tokens, hidden, dtype=dtype)
+        correction = torch.empty(count) if routing.sigmoid else None
+        routes = backend.route(x.new_empty(tokens, count), routing, correction, range(count))
+        middle = backend.grouped_linear(x, backend.pack_matrix(gate_up), routes, by_token=True)
+        outputs = backend.grouped_linear(middle[:, :inner], backend.pack_matrix(down), routes, by_token=False)
+        backend.combine(outputs, routes, x if routing.sigmoid else None)
     return found
 
 
@@ -77,8 +106,8 @@ def resources(compiled):
 
 if __name__ == "__main__":
     target = GPUTarget("cuda", int(sys.argv[1]), 32)
-    for name, shape in SHAPES.items():
-        for launch in launches(*shape):
+    for name, shape in (SHAPES | EXPERTS).items():
+        for launch in expert_launches(*shape) if name in EXPERTS else launches(*shape):
             compiled = compile_launch(launch, target)
             facts = {
                 "shape": name,
@@ -86,7 +115,7 @@ if __name__ == "__main__":
                 "half": shape[0].itemsize == 2,
                 "queries": launch.options.get("QUERIES"),
                 "keys": launch.options.get("KEYS"),
-                "head_size": shape[3],
+                "head_size": launch.options.get("SIZE"),
                 "shared": compiled.metadata.shared,
                 "tensor_cores": "mma" in compiled.asm["ptx"],
                 "wide_loads": bool(re.search(r"ld\.global\.v4\.b32|cp\.async\.cg", compiled.asm["ptx"])),

@@ -33,10 +33,15 @@ def compiled(repeats):
 def test_every_kernel_compiles_within_shared_memory_and_registers(compiled, architecture):
     kernels = compiled[architecture]
     names = {"_rms_norm", "_silu_mul", "_rope_and_write", "_attention", "_merge", "_sample", "_logprobs"}
+    names |= {"_choose", "_sort", "_grouped_product", "_combine"}
     assert {kernel["kernel"] for kernel in kernels} == names
     assert [kernel for kernel in kernels if kernel["shared"] > SHARED_MEMORY[architecture]] == []
     assert [kernel for kernel in kernels if kernel["stack"] > SPILLED_BYTES[architecture]] == []
-    assert all(kernel["wide_loads"] for kernel in kernels if kernel["half"])
+    # A token's 128 router logits are 8 bytes for each thread of one warp.
+    narrow_loads = {kernel["kernel"] for kernel in kernels if kernel["half"] and not kernel["wide_loads"]}
+    assert narrow_loads <= {"_choose"}
+    products = [kernel for kernel in kernels if kernel["kernel"] == "_grouped_product" and kernel["half"]]
+    assert all(kernel["tensor_cores"] for kernel in products)
     attention = [kernel for kernel in kernels if kernel["kernel"] == "_attention" and kernel["half"]]
     assert all(kernel["tensor_cores"] for kernel in attention)
     for kernel in attention:

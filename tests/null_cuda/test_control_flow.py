@@ -16,7 +16,7 @@ from disagg_worker.model.warm_up import warm_up
 from disagg_worker.model.weights import RandomWeights
 from disagg_worker.plan import Biases, LogitsProcessors, Penalties
 from tests.support.engine import Stepper, load
-from tests.support.models import prompt_of
+from tests.support.models import FAMILIES, prompt_of, write_tiny_model
 from tests.support.processes import wait_until
 from tests.support.shapes import TOY
 
@@ -81,6 +81,16 @@ def test_decodes_drafts_and_prompts_in_any_mix_are_one_graph_and_a_few_launches(
     assert counts.launches <= 12 * counters.steps
     assert (counts.syncs, counts.pageable_copies) == (0, 0)
     stepper.assert_nothing_held()
+
+
+def test_a_mixture_of_experts_runs_under_graphs_with_no_sync(tmp_path):
+    family, changes = FAMILIES["glm-4 moe"]
+    model = load(write_tiny_model(tmp_path, family, **changes), TritonBackend(132), torch.bfloat16, "cuda")
+    stepper = Stepper(model, capture=CudaGraphs())
+    with counting() as counts:
+        stepper.generate(PROMPTS, 10)
+    assert counts.graph_launches == stepper.scheduler.counters.steps
+    assert (counts.syncs, counts.pageable_copies) == (0, 0)
 
 
 def test_sampling_with_every_filter_and_processor_is_one_upload_and_one_launch():

@@ -11,7 +11,7 @@ from tests.support.client import at_once, greedy
 from tests.support.manifests import AGGREGATED, manifest
 from tests.support.models import prompt_of
 from tests.support.processes import ROOT
-from tests.support.shapes import QWEN_8B, TOY, qwen3_config, write_without_weights
+from tests.support.shapes import QWEN_8B, QWEN_30B, TOY, qwen3_config, write_without_weights
 from tests.support.up import Up
 
 RANDOM = {"dtype": "auto", "randomWeights": True}
@@ -38,6 +38,18 @@ def test_the_8b_example_starts_with_room_for_its_longest_request_and_answers(tmp
         longest = greedy(prompt_of(model["maxLength"] - 12), temperature=1, top_p=0.9, logprobs=5)
         assert len(up.ask(longest).tokens) == 12
         assert "SmallKVCache" not in up.log
+
+
+@pytest.mark.long
+def test_qwen3_30b_a3b_starts_whole_on_an_h100_and_compiles_nothing_later(tmp_path):
+    folder, log = write_without_weights(tmp_path, qwen3_config(QWEN_30B)), tmp_path / "driver.log"
+    with Up(manifest(folder, device="cuda", model=RANDOM, **AGGREGATED), NULL_CUDA_LOG=str(log)) as up:
+        compiled = log.read_text().count("module loaded")
+        for length in (1, 300, 1000, 3000):
+            assert len(up.ask(greedy(prompt_of(length))).tokens) == 12
+        assert log.read_text().count("module loaded") == compiled
+        print(pool_tokens(up.worker("gen")))
+        assert pool_tokens(up.worker("gen")) >= 40960
 
 
 def test_nothing_compiles_after_the_warm_up(tmp_path):

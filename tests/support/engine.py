@@ -32,8 +32,19 @@ def load(folder, backend=None, dtype=torch.float32, device="cpu", max_length=512
 
 
 class Stepper:
-    def __init__(self, model, blocks=128, block_size=16, chunk=32, rows=16, capture=None, drafts=0, **limits):
-        self.runner = Runner(model, blocks, block_size, rows, chunk, capture)
+    def __init__(
+        self,
+        model,
+        blocks=128,
+        block_size=16,
+        chunk=32,
+        rows=16,
+        capture=None,
+        drafts=0,
+        runner=None,
+        **limits,
+    ):
+        self.runner = runner or Runner(model, blocks, block_size, rows, chunk, capture)
         self.blocks = self.runner.caches[0].data
         self.blocks.view(model.dtype).fill_(torch.nan)  # what was never written must not reach a result
         limits = Limits(

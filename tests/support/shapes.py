@@ -3,9 +3,10 @@
 import dataclasses
 
 import tokenizers
-from transformers import GenerationConfig, PreTrainedTokenizerFast, Qwen3Config
+from transformers import AutoConfig, GenerationConfig, PreTrainedTokenizerFast
 
-from disagg_worker.model.architecture import Architecture
+from disagg_worker.kernels.interface import Routing
+from disagg_worker.model.architecture import Architecture, Experts
 
 QWEN_8B = Architecture(
     family="qwen3",
@@ -18,13 +19,30 @@ QWEN_8B = Architecture(
     head_size=128,
     head_norm=True,
 )
+QWEN_30B = dataclasses.replace(
+    QWEN_8B,
+    family="qwen3_moe",
+    hidden_size=2048,
+    layers=48,
+    kv_heads=4,
+    experts=Experts(count=128, intermediate_size=768, layers=tuple(range(48)), routing=Routing(chosen=8)),
+)
 TOY = dataclasses.replace(QWEN_8B, hidden_size=64, intermediate_size=64, layers=1, heads=2, kv_heads=1)
 """Only its vocabulary is of a real size."""
 
 
 def qwen3_config(shape):
-    return Qwen3Config(
-        architectures=["Qwen3ForCausalLM"],
+    sparse = {}
+    if experts := shape.experts:
+        sparse = {
+            "num_experts": experts.count,
+            "num_experts_per_tok": experts.routing.chosen,
+            "moe_intermediate_size": experts.intermediate_size,
+            "norm_topk_prob": experts.routing.normalized,
+        }
+    return AutoConfig.for_model(
+        shape.family,
+        **sparse,
         vocab_size=shape.vocab_size,
         hidden_size=shape.hidden_size,
         intermediate_size=shape.intermediate_size,

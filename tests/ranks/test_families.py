@@ -1,0 +1,53 @@
+"""Each family through CTX, NIXL and GEN, and its experts over unequal ranks."""
+
+import pytest
+
+from tests.support.client import at_once, greedy
+from tests.support.manifests import manifest
+from tests.support.models import FAMILIES, Reference, change_json, prompt_of, smol_folder, write_tiny_model
+from tests.support.up import Up
+
+# Two ranks hold whole experts of the first, which has 12, and slices of the second, which has 5.
+QUICK = {"glm-4 moe": (2, 1), "granite moe": (1, 2)}
+CASES = [
+    *((name, *ranks) for name, ranks in QUICK.items()),
+    *(pytest.param(name, 1, 2, marks=pytest.mark.long) for name in FAMILIES if name not in QUICK),
+]
+
+
+@pytest.mark.parametrize(("name", "ctx_ranks", "gen_ranks"), CASES)
+def test_a_family_is_exact_across_a_transfer_and_on_a_second_turn(tmp_path, name, ctx_ranks, gen_ranks):
+    family, changes = FAMILIES[name]
+    folder = write_tiny_model(tmp_path, family, **changes)
+    reference = Reference(folder)
+    # The answers are exact only if the override reaches both workers.
+    model = {"configOverrides": {"rms_norm_eps": reference.model.config.rms_norm_eps}}
+    change_json(folder / "config.json", rms_norm_eps=10.0)
+    ctx = {"tensorParallel": ctx_ranks, "maxBatchTokens": 32}
+    gen = {"tensorParallel": gen_ranks, "speculativeTokens": 2}
+    with Up(manifest(folder, model=model, ctx=ctx, gen=gen)) as up:
+        prompts = [prompt_of(length) for length in (2, 16, 17, 18, 33, 34, 100)]
+        outputs = [answer.tokens for answer in at_once(up.ask, map(greedy, prompts))]
+        reference.assert_all_exact(prompts, outputs, 12)
+        assert up.worker("gen")["kvTokensRead"] >= sum(map(len, prompts)) - len(prompts)
+        second_turn = prompts[-1] + outputs[-1] + prompt_of(30)
+        answer = up.ask(greedy(second_turn))
+        reference.assert_exact(second_turn, answer.tokens, 12)
+        assert answer.cached_tokens == 96
+        up.wait_idle()
+
+
+@pytest.mark.long
+@pytest.mark.timeout(900)
+def test_a_published_granite_moe_answers_as_transformers_does():
+    name = "ibm-granite/granite-3.1-1b-a400m-instruct"
+    reference = Reference(smol_folder(name))
+    chats = [
+        [{"role": "user", "content": text}] for text in ("What is the capital of France?", "Explain tides.")
+    ]
+    prompts = reference.tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+    with Up(manifest(name, model={"maxLength": 1024})) as up:
+        outputs = [up.ask(greedy(prompt, 24)).tokens for prompt in prompts]
+        assert up.worker("gen")["kvBytesRead"] > 0
+    reference.assert_all_exact(prompts, outputs, 24)
+    assert "Paris" in reference.tokenizer.decode(outputs[0])
