@@ -1,5 +1,6 @@
 """Whole steps, with and without graphs, beside transformers. `make gpu-check` runs these."""
 
+import pytest
 import torch
 
 from disagg_core.wire import Sampling

@@ -62,5 +62,5 @@ def test_glms_layer_for_further_tokens_is_passed_over_and_an_experts_scale_is_no
     add_weights(folder, {"model.layers.2.eh_proj.weight": torch.zeros(3)})
     load(folder)
     add_weights(folder, {"model.layers.1.mlp.experts.0.up_proj.weight_scale": torch.zeros(3)})
-    with pytest.raises(WorkerError, match="1 tensors .* such as .*weight_scale"):
+    with pytest.raises(WorkerError, match=r"1 tensors .* such as .*weight_scale"):
         load(folder)

@@ -68,7 +68,7 @@ FAMILIES = {
 
 
 def smol_folder(name=SMOL):
-    return Path(snapshot_download(name, allow_patterns=["*.json", "model.safetensors"]))
+    return Path(snapshot_download(name, allow_patterns=["*.json", "model*.safetensors"]))
 
 
 def prompt_of(length, seed=0):
