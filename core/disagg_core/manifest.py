@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import re
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
@@ -69,6 +70,10 @@ for _tag, _instead in {"timestamp": "str", "binary": "str", "set": "map"}.items(
     _Loader.add_constructor(
         f"tag:yaml.org,2002:{_tag}", _Loader.yaml_constructors[f"tag:yaml.org,2002:{_instead}"]
     )
+
+# JSON and kubectl read 1e6 as a number, where PyYAML wants a point and a sign.
+_EXPONENTIAL = re.compile(r"[-+]?[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]{1,2}$")
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENTIAL, list("-+0123456789"))
 
 
 def load(source: bytes) -> list[DisaggDeployment]:

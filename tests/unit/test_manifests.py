@@ -8,6 +8,7 @@ import yaml
 from typer.testing import CliRunner
 
 from disagg_cli.main import app
+from disagg_core.manifest import load
 from disagg_core.settings import WorkerSettings
 from disagg_operator import generate
 from tests.support.manifests import manifest
@@ -29,6 +30,16 @@ def rendered(**spec):
 
 def gen_pod(**spec):
     return rendered(**spec)["Deployment", "tiny-gen"]["spec"]["template"]["spec"]
+
+
+def test_a_number_with_an_exponent_is_a_number_as_it_is_to_kubectl():
+    overrides = "configOverrides: {rope_theta: 1e6, rms_norm_eps: 1e-05, note: '1e6'}"
+    [deployment] = load(SMOL.replace("model: {", f"model: {{{overrides}, ").encode())
+    assert deployment.spec.model.config_overrides == {
+        "rope_theta": 10**6,
+        "rms_norm_eps": 0.00001,
+        "note": "1e6",
+    }
 
 
 def test_the_generated_files_are_fresh():

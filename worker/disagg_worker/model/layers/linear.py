@@ -25,7 +25,7 @@ class Split(NamedTuple):
     def ordered(self, rows: Tensor) -> Tensor:
         if self.order is None:
             return rows
-        return rows.unflatten(0, (-1, len(self.order)))[:, self.order].flatten(0, 1)
+        return torch.unflatten(rows, 0, (-1, len(self.order)))[:, self.order].flatten(0, 1)
 
 
 class ColumnParallelLinear:
