@@ -51,6 +51,21 @@ def test_long_rope_takes_its_short_factors_and_another_fingerprint_within_the_or
     assert digests[0] == digests[1] != digests[2] == digests[3]
 
 
+def test_an_original_length_at_the_configs_top_level_counts_as_it_does_to_transformers(tmp_path):
+    folder, prompt = write(tmp_path, "llama", LONG_ROPE), prompt_of(100)
+    rope = {key: value for key, value in LONG_ROPE.items() if key not in ORIGINAL}
+    change_json(folder / "config.json", rope_parameters=rope, **ORIGINAL)
+    Reference(folder).assert_exact(
+        prompt, Stepper(load(folder, max_length=256)).generate([prompt], 20)[0], 20
+    )
+
+
+def test_another_type_of_scaling_inherits_only_the_base(tmp_path):
+    overrides = {"rope_scaling": {"rope_type": "yarn", "factor": 2.0}}
+    architecture = read_config(write(tmp_path, "llama", LLAMA3_ROPE), None, overrides).architecture
+    assert (architecture.rope_scaling.original_length, architecture.rope_theta) == (256, 500)
+
+
 OLD_YARN = {"type": "yarn", "factor": 4.0} | ORIGINAL
 
 
@@ -104,6 +119,11 @@ def test_a_null_turns_a_scaling_off_and_an_old_key_reaches_the_new_spelling(tmp_
             "configOverrides",
         ),
         ({"rope_parameters": "yarn"}, Reason.INVALID_MODEL, "configOverrides"),
+        ({"rope_parameters": LLAMA3_ROPE | {"factor": "8"}}, Reason.INVALID_MODEL, "factor is '8'"),
+        ({"rope_theta": 0}, Reason.INVALID_MODEL, "rope_theta is 0"),
+        ({"max_position_embeddings": 0}, Reason.INVALID_MODEL, "max_position_embeddings is 0"),
+        ({"rope_scaling": None, "rope_parameters": YARN}, Reason.INVALID_SPEC, "Give one"),
+        ({"eos_token_id": [5]}, Reason.INVALID_SPEC, "cannot set eos_token_id"),
         ({"hidden_size": "wide"}, Reason.INVALID_MODEL, "hidden_size"),
         ({"num_attention_heads": 0}, Reason.INVALID_MODEL, "configOverrides"),
     ],

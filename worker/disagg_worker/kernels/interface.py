@@ -113,13 +113,15 @@ class Routes(NamedTuple):
     """A choice is one expert for one token. Its place is its index when they are sorted by expert."""
 
     weights: Tensor
-    """Its shape is [tokens, choices], and it is float32. The others are int32."""
+    """Its shape is [tokens, choices], and it is float32. The other tensors are int32."""
     places: Tensor
     """It has the same shape."""
     tokens: Tensor
     """This has each place's token. Only the places before the last of `starts` are in use."""
     starts: Tensor
     """This has the first place of each expert that is held, and the end of the last one's."""
+    experts: int
+    """All ranks together have this many."""
 
 
 Forward = Callable[[Batch], Tensor]

@@ -14,7 +14,7 @@ from disagg_worker.model.generation import GenerationSettings, read_generation_s
 from disagg_worker.model.models import FAMILIES
 from disagg_worker.model.models.family import Family
 from disagg_worker.model.overrides import Json, with_overrides
-from disagg_worker.model.rope_scaling import longest_sequence
+from disagg_worker.model.rope_scaling import check_rope_numbers, longest_sequence
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ def read_config(folder: Path, max_length: int | None = None, overrides: Json | N
         raise unsupported(f"quantization_config ({method})", "Use the unquantised model.")
     try:
         config = AutoConfig.for_model(**raw)  # for each family's defaults and older spellings
+        config.standardize_rope_params()  # as its model does, which lets a top-level original length count
         max_length = _max_length(config, max_length)
         architecture = family.read(config, max_length)
     except WorkerError:
@@ -49,6 +50,7 @@ def read_config(folder: Path, max_length: int | None = None, overrides: Json | N
 
 
 def _max_length(config: Any, asked: int | None) -> int:
+    check_rope_numbers(config)
     longest = longest_sequence(config)
     if asked and asked > longest:
         problem = (

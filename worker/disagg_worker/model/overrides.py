@@ -16,11 +16,21 @@ _OLD_SPELLINGS = ("rope_scaling", "torch_dtype", *_ROPE_KEYS)
 def with_overrides(config: Json, overrides: Json, known: Collection[str]) -> Json:
     """transformers passes over a key that it does not know, so one that is not `known` is refused here."""
     _check_keys(overrides, {*config, *known, *_OLD_SPELLINGS}, "the model's config")
+    if "eos_token_id" in overrides:
+        problem = (
+            "spec.model.configOverrides cannot set eos_token_id, since other files name end tokens too. "
+            "Send stop_token_ids with each request, or change generation_config.json."
+        )
+        raise WorkerError(Reason.INVALID_SPEC, problem)
+    if overrides.keys() >= {"rope_scaling", "rope_parameters"}:
+        problem = (
+            "spec.model.configOverrides has both rope_parameters and its older name, rope_scaling. Give one."
+        )
+        raise WorkerError(Reason.INVALID_SPEC, problem)
     # A null turns the model's own scaling off, and leaves its base.
-    no_scaling = {key: {"rope_type": "default"} for key in ("rope_scaling", "rope_parameters")}
-    overrides = overrides | {key: off for key, off in no_scaling.items() if overrides.get(key, off) is None}
-    overrides = _in_new_spelling(overrides)
-    merged = _merged(_in_new_spelling(config), overrides)
+    nulls = [key for key in ("rope_scaling", "rope_parameters") if overrides.get(key, {}) is None]
+    overrides = _in_new_spelling(overrides | {key: {"rope_type": "default"} for key in nulls})
+    merged = _merged(_without_replaced_scaling(_in_new_spelling(config), overrides), overrides)
     if isinstance(rope := overrides.get("rope_parameters"), dict):
         rope_type = str(merged["rope_parameters"].get("rope_type", "default"))
         valid = ["rope_type", *_ROPE_KEYS, *ROPE_TYPES.get(rope_type, rope)]
@@ -50,6 +60,17 @@ def _in_new_spelling(config: Json) -> Json:
     if "type" in rope:
         rope.setdefault("rope_type", rope.pop("type"))
     return rest | ({"rope_parameters": rope} if rope else {})
+
+
+def _without_replaced_scaling(config: Json, overrides: Json) -> Json:
+    """One type of scaling must not inherit the settings of another."""
+    old = config.get("rope_parameters")
+    new = overrides.get("rope_parameters")
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return config
+    if new.get("rope_type") in (None, old.get("rope_type")):
+        return config
+    return config | {"rope_parameters": {key: old[key] for key in _ROPE_KEYS if key in old}}
 
 
 def _merged(base: Json, changes: Json) -> Json:

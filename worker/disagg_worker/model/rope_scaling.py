@@ -65,6 +65,19 @@ def read_rope_scaling(config: Any, max_length: int) -> RopeScaling | None:
     return None
 
 
+def check_rope_numbers(config: Any) -> None:
+    """transformers only logs what is wrong with these, and the angles would not be finite."""
+    rope = config.rope_parameters
+    required = {"linear": ["factor"], "llama3": ROPE_TYPES["llama3"]}.get(rope["rope_type"], [])
+    optional = [
+        name for name in _STRETCH if rope["rope_type"] in ("yarn", "longrope") and rope.get(name) is not None
+    ]
+    numbers = {name: rope[name] for name in ("rope_theta", *required, *optional)}
+    for name, number in (numbers | {"max_position_embeddings": config.max_position_embeddings}).items():
+        if not (isinstance(number, int | float) and number > 0):
+            raise ValueError(f"{name} is {number!r:.100}, and must be a number above 0.")
+
+
 def longest_sequence(config: Any) -> int:
     """Model cards turn YaRN on without raising `max_position_embeddings`."""
     rope = config.rope_parameters
@@ -79,8 +92,6 @@ def _factor(config: Any) -> float:
     factor = rope.get("factor")
     if factor is None:
         factor = config.max_position_embeddings / rope["original_max_position_embeddings"]
-    if not factor > 0:
-        raise ValueError(f"RoPE's factor is {factor}, and must be above 0.")
     return float(factor)
 
 

@@ -111,7 +111,7 @@ class NativeBackend:
         tokens, experts = logits.shape
         weights = self._calls.new(tokens, routing.chosen)
         shapes = (weights.shape, (weights.numel(),), (len(held) + 1,))
-        routes = Routes(weights, *(self._calls.new(*shape).view(torch.int32) for shape in shapes))
+        places, by_place, starts = (self._calls.new(*shape).view(torch.int32) for shape in shapes)
         rule = (
             routing.chosen,
             int(routing.normalized),
@@ -120,8 +120,19 @@ class NativeBackend:
             routing.chosen_groups,
         )
         sizes = (tokens, experts, held.start, len(held))
-        self._calls.call("route", logits, correction, *routes, *sizes, *rule, float(routing.scale))
-        return routes
+        self._calls.call(
+            "route",
+            logits,
+            correction,
+            weights,
+            places,
+            by_place,
+            starts,
+            *sizes,
+            *rule,
+            float(routing.scale),
+        )
+        return Routes(weights, places, by_place, starts, experts)
 
     def grouped_linear(self, x: Tensor, weight: Weight, routes: Routes, by_token: bool) -> Tensor:
         x = self._left_operand(x, weight)

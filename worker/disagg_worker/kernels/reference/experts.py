@@ -32,6 +32,7 @@ def route(logits: Tensor, routing: Routing, correction: Tensor | None, held: ran
         places=torch.where(is_held, choices.argsort().view_as(experts), NOT_HELD).int(),
         tokens=(choices // routing.chosen).int(),
         starts=torch.searchsorted(in_order, torch.arange(len(held) + 1, device=logits.device)).int(),
+        experts=logits.shape[1],
     )
 
 

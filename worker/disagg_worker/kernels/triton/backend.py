@@ -48,10 +48,11 @@ class TritonBackend(ReferenceBackend):
         weights = logits.new_empty(len(logits), routing.chosen, dtype=torch.float32)
         choices = torch.empty_like(weights, dtype=torch.int32)
         routes = Routes(
-            weights,
-            torch.empty_like(choices),
-            choices.new_empty(choices.numel()),
-            choices.new_empty(len(held) + 1),
+            weights=weights,
+            places=torch.empty_like(choices),
+            tokens=choices.new_empty(choices.numel()),
+            starts=choices.new_empty(len(held) + 1),
+            experts=logits.shape[1],
         )
         self._run(experts.choose(logits, correction, weights, choices, routing))
         self._run(experts.sort(choices, routes, held))

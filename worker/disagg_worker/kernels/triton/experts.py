@@ -234,7 +234,7 @@ def sort(choices: Tensor, routes: Routes, held: range) -> Launch:
 
 def grouped_product(x: Tensor, weight: Weight, out: Tensor, routes: Routes, by_token: bool) -> Launch:
     held = len(weight.data)
-    tiles = product_tiles(x.itemsize, len(out) // held)
+    tiles = product_tiles(x.itemsize, len(out) // routes.experts)
     most_tiles = min(len(out), held + len(out) // tiles.rows)
     options = {
         "HELD": held,
