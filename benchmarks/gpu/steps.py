@@ -35,7 +35,7 @@ def rows() -> Rows:
         if sum(lengths) + len(lengths) * (OUTPUT + BLOCK) <= blocks * BLOCK:
             yield f"8B with top_p, {name}", functools.partial(_decode, stepper, lengths)
     drafting = Stepper(model, blocks, BLOCK, 8192, 256, drafts=4, runner=stepper.runner, prefix_caching=False)
-    yield "8B with speculation that finds no drafts, 1 x 1,024", functools.partial(_decode, drafting, [1024])
+    yield "8B with speculation, 1 x 1,024", functools.partial(_decode, drafting, [1024])
     for length in (4096, 512):
         yield f"prefill, 8B, {length:,}", functools.partial(_prefill, stepper, length)
 
@@ -45,9 +45,10 @@ def _prompt(length: int) -> list[int]:
 
 
 def _decode(stepper: Stepper, lengths: list[int], work: str) -> None:
+    output = OUTPUT * (1 + stepper.scheduler.limits.draft_tokens)
     sequences = [
         stepper.add(
-            str(index), _prompt(length), OUTPUT, sampling=Sampling(temperature=0.8, top_p=0.95, seed=index)
+            str(index), _prompt(length), output, sampling=Sampling(temperature=0.8, top_p=0.95, seed=index)
         )
         for index, length in enumerate(lengths)
     ]
