@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from disagg_worker.kernels.interface import Batch, Partitioner, Rows
@@ -81,7 +82,7 @@ class Inputs:
         lengths = layout.positions[starts[1:] - 1] + 1
         rows = Rows(layout.slots, layout.counts, lengths, layout.decode_only)
         work = self._partitioner.partition(rows) if self._partitioner else _NO_WORK
-        arrays = (
+        arrays: tuple[NDArray[np.integer], ...] = (
             layout.tokens,
             layout.token_slots,
             layout.positions,
