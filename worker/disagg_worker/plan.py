@@ -32,7 +32,7 @@ class SamplerSettings(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Plan:
-    """A row is a run of one sequence's tokens. Rows of one token come first."""
+    """A row is a run of one sequence's tokens."""
 
     slots: Ints
     """Each row's slot, under which the runner keeps its block table, last sample and settings."""

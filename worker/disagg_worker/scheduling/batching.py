@@ -24,10 +24,8 @@ def next_step(table: SequenceTable, now: float) -> Step | None:
     if table.limits.draft_tokens:
         drafts = _draft(table, rows[samples == counts], table.limits.max_batch_tokens - int(counts.sum()))
         extra = np.array([len(drafts.get(slots.sequences[slot], ())) for slot in rows.tolist()])
-        order = np.argsort(counts + extra > 1, kind="stable")
-        rows, starts, counts, samples = (
-            each[order] for each in (rows, starts, counts + extra, samples + extra)
-        )
+        counts = counts + extra
+        samples = samples + extra
     sequences = [slots.sequences[slot] for slot in rows.tolist()]
     return Step(sequences=sequences, slots=rows, starts=starts, counts=counts, samples=samples, drafts=drafts)
 
