@@ -49,7 +49,7 @@ def advisories(workers: Sequence[WorkerStatus]) -> Iterator[Advisory]:
 def small_pools(spec: Spec, workers: Sequence[WorkerStatus]) -> Iterator[Advisory]:
     """A pool whose size the spec sets is as small as it was meant to be."""
     for worker in workers:
-        sized_itself = getattr(spec, worker.role).kv_cache.max_tokens is None
+        sized_itself = spec.workers(worker.role).kv_cache.max_tokens is None
         if worker.model and sized_itself and 0 < worker.pool_tokens < worker.model.max_length:
             problem = (
                 f"{worker.name} has memory for {worker.pool_tokens} tokens of KV, so longer requests are "

@@ -36,9 +36,9 @@ async def serve_subscription(worker: Worker, request: web.Request) -> web.Stream
         leg = await worker.legs.expect(subscribe.attempt)
         if not leg.subscribed:
             leg.subscribed = True
-            await _send(
-                socket, _refuse(worker, leg, subscribe) or await _lease(worker, leg, subscribe, socket)
-            )
+            refusal = _refuse(worker, leg, subscribe)
+            last_word = refusal or await _lease(worker, leg, subscribe, socket)
+            await _send(socket, last_word)
     return socket
 
 

@@ -30,14 +30,18 @@ class Experts:
     """Every token also goes through an MLP of this intermediate size."""
 
     def __post_init__(self) -> None:
+        if not self.layers:
+            return
         routing = self.routing
-        group_size, rest = divmod(self.count, routing.groups)
-        in_groups = routing.chosen_groups < routing.groups
-        eligible = group_size * routing.chosen_groups if in_groups else self.count
-        if self.layers and (not 0 < routing.chosen <= eligible or (in_groups and (rest or group_size < 2))):
-            problem = f"config.json: {routing.chosen} of {self.count} experts cannot be chosen"
-            groups = f" from {routing.chosen_groups} of {routing.groups} groups" if in_groups else ""
-            raise WorkerError(Reason.INVALID_MODEL, f"{problem}{groups}.")
+        problem = f"config.json: {routing.chosen} of {self.count} experts cannot be chosen"
+        eligible = self.count
+        if routing.chosen_groups < routing.groups:
+            problem += f" from {routing.chosen_groups} of {routing.groups} groups"
+            group_size, rest = divmod(self.count, routing.groups)
+            # A group is ranked by its best two, and all groups have one size.
+            eligible = 0 if rest or group_size < 2 else group_size * routing.chosen_groups
+        if not 0 < routing.chosen <= eligible:
+            raise WorkerError(Reason.INVALID_MODEL, f"{problem}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,6 +105,7 @@ def read_dense(config: Any, max_length: int, *, partial_rope: bool = False) -> A
         raise unsupported(f"hidden_act {config.hidden_act}")
     if not getattr(config, "is_causal", True):
         raise unsupported("is_causal: false")
+    _refuse_other_ropes(config)
     rotary_size = _read_rotary_size(config, head_size, partial_rope)
     if head_size % 2 or head_size > MAX_HEAD_SIZE:
         raise unsupported(f"head_dim {head_size}", f"It must be even, and at most {MAX_HEAD_SIZE}.")
@@ -148,17 +153,23 @@ def _layer_types(config: Any) -> list[str]:
     return getattr(config, "layer_types", None) or ["sliding_attention"]
 
 
-def _read_rotary_size(config: Any, head_size: int, partial_rope: bool) -> int | None:
+def _refuse_other_ropes(config: Any) -> None:
     rope = config.rope_parameters
     if rope["rope_type"] not in ROPE_TYPES:
         raise unsupported(f"rope_scaling of type {rope['rope_type']}", f"These are: {', '.join(ROPE_TYPES)}.")
     for feature in ("rope_interleaved", "dual_chunk_attention_config"):
         if getattr(config, feature, None):
             raise unsupported(feature)
+
+
+def _read_rotary_size(config: Any, head_size: int, partial_rope: bool) -> int | None:
+    """Returns None if RoPE turns all of a head's numbers."""
+    rope = config.rope_parameters
     size = int(head_size * rope.get("partial_rotary_factor", 1))
     if size != head_size and not (partial_rope and 0 < size < head_size and size % 2 == 0):
         raise unsupported(f"partial_rotary_factor {rope['partial_rotary_factor']}")
-    for name in ("short_factor", "long_factor") if rope["rope_type"] == "longrope" else ():
+    factor_lists = ("short_factor", "long_factor") if rope["rope_type"] == "longrope" else ()
+    for name in factor_lists:
         if len(rope[name]) != size // 2:
             problem = (
                 f"config.json: {name} has {len(rope[name])} numbers, and a head rotates {size // 2} pairs."

@@ -28,7 +28,7 @@ class ModelConfig:
 def read_config(folder: Path, max_length: int | None = None, overrides: Json | None = None) -> ModelConfig:
     raw = read_json(folder / "config.json")
     if overrides:
-        _family(raw)
+        _family(raw)  # refuses a model_type that transformers may not know
         raw = with_overrides(raw, overrides, AutoConfig.for_model(raw["model_type"]).to_dict())
     family = _family(raw)
     if quantization := raw.get("quantization_config"):
@@ -37,6 +37,7 @@ def read_config(folder: Path, max_length: int | None = None, overrides: Json | N
     try:
         config = AutoConfig.for_model(**raw)  # for each family's defaults and older spellings
         config.standardize_rope_params()  # as its model does, which lets a top-level original length count
+        check_rope_numbers(config)
         max_length = _max_length(config, max_length)
         architecture = family.read(config, max_length)
     except WorkerError:
@@ -50,7 +51,6 @@ def read_config(folder: Path, max_length: int | None = None, overrides: Json | N
 
 
 def _max_length(config: Any, asked: int | None) -> int:
-    check_rope_numbers(config)
     longest = longest_sequence(config)
     if asked and asked > longest:
         problem = (

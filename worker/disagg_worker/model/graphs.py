@@ -24,7 +24,7 @@ MOST_GRAPH_TOKENS = 2048
 
 
 class CudaGraphs:
-    """Captures into one memory pool, so only what a replay writes outside of that outlasts the next."""
+    """All graphs share one memory pool, so a graph must write its result to a tensor outside that pool."""
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()

@@ -45,6 +45,7 @@ class PackedBatch(NamedTuple):
     tokens: int
     """This counts the padding too."""
     work: int
+    """This is how many numbers the partitioner gave."""
     rows: int
     decode_only: bool
 
@@ -125,7 +126,7 @@ class Inputs:
 def _parts(tokens: int, work: int, rows: int) -> list[slice]:
     """Places four arrays by token, the work, two arrays by row, and the rows' starts.
 
-    A graph reads only the first five, whose addresses so depend on nothing but the number of tokens.
+    A graph reads only the first five. Where each of those starts depends only on the number of tokens.
     """
     parts, start = [], 0
     for length in (tokens, tokens, tokens, tokens, work, rows, rows, rows + 1):

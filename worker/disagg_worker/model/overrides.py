@@ -41,10 +41,9 @@ def with_overrides(config: Json, overrides: Json, known: Collection[str]) -> Jso
 def _check_keys(given: Json, valid: Collection[str], owner: str) -> None:
     for key in given:
         if key not in valid:
-            nearest = "".join(
-                f" Did you mean {name}?" for name in difflib.get_close_matches(key, sorted(valid), 1)
-            )
-            problem = f"spec.model.configOverrides: {owner} has no {key:.100}.{nearest}"
+            problem = f"spec.model.configOverrides: {owner} has no {key:.100}."
+            if nearest := difflib.get_close_matches(key, sorted(valid), 1):
+                problem += f" Did you mean {nearest[0]}?"
             raise WorkerError(Reason.INVALID_SPEC, problem)
 
 

@@ -68,12 +68,15 @@ def read_rope_scaling(config: Any, max_length: int) -> RopeScaling | None:
 def check_rope_numbers(config: Any) -> None:
     """transformers only logs what is wrong with these, and the angles would not be finite."""
     rope = config.rope_parameters
-    required = {"linear": ["factor"], "llama3": ROPE_TYPES["llama3"]}.get(rope["rope_type"], [])
-    optional = [
-        name for name in _STRETCH if rope["rope_type"] in ("yarn", "longrope") and rope.get(name) is not None
-    ]
-    numbers = {name: rope[name] for name in ("rope_theta", *required, *optional)}
-    for name, number in (numbers | {"max_position_embeddings": config.max_position_embeddings}).items():
+    names = ["rope_theta"]
+    match rope["rope_type"]:
+        case "linear" | "llama3":
+            names += ROPE_TYPES[rope["rope_type"]]
+        case "yarn" | "longrope":
+            names += [name for name in _STRETCH if rope.get(name) is not None]
+    numbers = {name: rope[name] for name in names}
+    numbers["max_position_embeddings"] = config.max_position_embeddings
+    for name, number in numbers.items():
         if not (isinstance(number, int | float) and number > 0):
             raise ValueError(f"{name} is {number!r:.100}, and must be a number above 0.")
 
@@ -81,10 +84,10 @@ def check_rope_numbers(config: Any) -> None:
 def longest_sequence(config: Any) -> int:
     """Model cards turn YaRN on without raising `max_position_embeddings`."""
     rope = config.rope_parameters
-    stretched = (
-        _factor(config) * rope["original_max_position_embeddings"] if rope["rope_type"] == "yarn" else 0
-    )
-    return int(max(config.max_position_embeddings, stretched))
+    longest = config.max_position_embeddings
+    if rope["rope_type"] == "yarn":
+        longest = max(longest, _factor(config) * rope["original_max_position_embeddings"])
+    return int(longest)
 
 
 def _factor(config: Any) -> float:
@@ -120,6 +123,6 @@ def _long_rope(rope: dict[str, Any], factor: float, max_length: int) -> LongRope
 
 
 def _amplitude(rope: dict[str, Any], default: float) -> float:
-    """It enters the fingerprint, so it is rounded to less than two machines' logarithms can differ by."""
+    """The amplitude is rounded, because it enters the fingerprint and machines' logarithms may differ."""
     given = rope.get("attention_factor")
     return round(float(default if given is None else given), 10)

@@ -22,7 +22,7 @@ class Held(NamedTuple):
     """This is its part of each one's intermediate size."""
 
 
-class Layout(Protocol):
+class Storage(Protocol):
     """The way in which a checkpoint stores a layer's experts."""
 
     def take(self, context: Context, name: str, held: Held) -> tuple[Tensor, Tensor]:
@@ -71,7 +71,7 @@ class Fused(NamedTuple):
 
 
 class MixtureOfExperts:
-    def __init__(self, context: Context, name: str, layout: Layout, router: str = "gate") -> None:
+    def __init__(self, context: Context, name: str, storage: Storage, router: str = "gate") -> None:
         config = context.experts
         backend = context.backend
         self._backend = backend
@@ -88,7 +88,7 @@ class MixtureOfExperts:
         if config.corrected:
             correction = f"{name}.{router}.e_score_correction_bias"
             self._correction = context.weights.take(correction, config.count, dtype=torch.float32)
-        self._gate_up, self._down = map(backend.pack_matrix, layout.take(context, name, self._held))
+        self._gate_up, self._down = map(backend.pack_matrix, storage.take(context, name, self._held))
         self._shared = None
         if config.shared_size:
             self._shared = GatedMLP(context, f"{name}.shared_experts", config.shared_size, sums_ranks=False)

@@ -13,8 +13,8 @@ from disagg_worker.model.models.llama import LlamaLayer
 class GraniteMoeLayer(LlamaLayer):
     @staticmethod
     def experts(context: Context, name: str) -> MixtureOfExperts:
-        layout = Fused(gate_up="input_linear.weight", down="output_linear.weight")
-        return MixtureOfExperts(context, f"{name}.block_sparse_moe", layout, router="router.layer")
+        storage = Fused(gate_up="input_linear.weight", down="output_linear.weight")
+        return MixtureOfExperts(context, f"{name}.block_sparse_moe", storage, router="router.layer")
 
 
 def read(config: Any, max_length: int) -> Architecture:
