@@ -158,7 +158,8 @@ class Pool:
         worker.fail_legs(failure)
 
     def _tokenizers_in_use(self) -> set[str]:
-        return {worker.model.vocabulary_key for worker in self._workers.values() if worker.readable}
+        """A worker counts before it is readable, or tokenizers that load together would evict each other."""
+        return {worker.model.vocabulary_key for worker in self._workers.values() if worker.status.model}
 
 
 async def _resolve(service: str) -> set[str]:

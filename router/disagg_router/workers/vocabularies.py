@@ -53,7 +53,8 @@ class Vocabularies:
             log.warning("%s", self.trouble)
             await asyncio.sleep(_RETRY_SECONDS)
         else:
-            self.loaded = {name: self.loaded[name] for name in self._in_use()} | {key: vocabulary}
+            kept = self._in_use() & self.loaded.keys()
+            self.loaded = {name: self.loaded[name] for name in kept} | {key: vocabulary}
             self.trouble = None
         finally:
             self._loading.remove(key)
