@@ -35,8 +35,8 @@ TOY = Architecture(
 
 
 class NoModel(Transformer):
-    def forward(self, batch, caches):
-        return self._embedding.embed(batch.tokens)
+    def forward(self, batches, caches):
+        return self._embedding.embed(batches[0].tokens)
 
 
 def running_engine() -> tuple[Engine, Scheduler]:
@@ -46,7 +46,7 @@ def running_engine() -> tuple[Engine, Scheduler]:
     model = NoModel(TOY, RandomWeights(torch.float32, torch.device("cpu")), native(), 8192)
     sizes = {"max_length": 8192, "vocab_size": 2**16, "max_batch_size": REQUESTS, "max_batch_tokens": 8192}
     scheduler = Scheduler("gen", Limits(blocks=BLOCKS, block_size=16, **sizes))
-    executor = Executor(Runner(model, BLOCKS, 16, REQUESTS, 8192), channel.wake)
+    executor = Executor(Runner(model, [BLOCKS], 16, REQUESTS, 8192), channel.wake)
     engine = Engine(
         channel, scheduler, Leader(Rank(0, executor), channel), Grammars(None, 8, [], channel.wake), ""
     )

@@ -27,7 +27,7 @@ def agent(name: str, wake) -> tuple[NixlReads, torch.Tensor]:
     group = KVGroup(
         layers=tuple(range(layers)), heads=range(heads), head_size=head_size, dtype=torch.bfloat16
     )
-    return NixlReads(name, 0, KVCache(group, blocks.flatten(2).view(torch.uint8)), wake), blocks
+    return NixlReads(name, 0, [KVCache(group, blocks.flatten(2).view(torch.uint8))], wake), blocks
 
 
 def context(pipe: Connection) -> None:

@@ -91,7 +91,7 @@ def _queued_steps_per_second(stepper: Stepper, sequences: list) -> float:
         samples=ones,
         tokens=ones * LAST_SAMPLE,
         joined=[],
-        new_blocks=np.zeros((0, 3), np.int64),
+        new_blocks=[np.zeros((0, 3), np.int64)],
         scored=np.zeros((0, 2), np.int64),
     )
     step = runner.prepare(plan)

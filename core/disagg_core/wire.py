@@ -209,6 +209,15 @@ class Release:
 
 
 @dataclass(slots=True)
+class Region:
+    """One rank's share of one KV group's blocks."""
+
+    address: int
+    first_head: int
+    heads: int
+
+
+@dataclass(slots=True)
 class Pool:
     """How NIXL reaches one rank's share of a worker's blocks."""
 
@@ -220,6 +229,14 @@ class Pool:
     first_head: int
     heads: int
     """How many KV heads it holds."""
+    bounded: Region | None = None
+    """The blocks of a sliding window or of recurrent state lie apart from the others."""
+
+    @property
+    def regions(self) -> list[Region]:
+        """There is one for each KV group."""
+        main = Region(self.address, self.first_head, self.heads)
+        return [main, self.bounded] if self.bounded else [main]
 
 
 @dataclass(slots=True)
@@ -241,6 +258,8 @@ class Offer:
     blocks: list[int]
     prefilled: Prefilled | None = None
     type: Literal["offer"] = "offer"
+    bounded: list[int] = field(default_factory=list)
+    """The last offer has the blocks of the prompt's last window, or of its recurrent state."""
 
 
 @dataclass(slots=True)

@@ -102,6 +102,10 @@ class LoadedModel(Record):
     """The settings for generation that would change transformers' answers, and are not honoured."""
     tokenizer_digest: str | None = None
     """This covers the files that the fingerprint leaves out, such as further chat templates."""
+    text_only: bool = False
+    """Whether the checkpoint also has parts for images or sound, which are not served."""
+    drafts_off: bool = False
+    """Whether the spec asks for speculation, which this model's recurrent state rules out."""
 
     @property
     def vocabulary_key(self) -> str:
@@ -209,6 +213,8 @@ class Activity(Record):
     kv_read_seconds: float = 0
     """How long any read was in flight, on the average rank."""
     blocks: Blocks = Blocks()
+    bounded_blocks: Blocks | None = None
+    """Layers with a sliding window or recurrent state have a pool of their own."""
     quarantine: list[Quarantine] = []
     fill_gate: GateStatus | None = None
     connector: ConnectorStatus | None = None
@@ -243,6 +249,10 @@ class WorkerStatus(Activity, _Description):
     @property
     def pool_tokens(self) -> int:
         return self.blocks.total * self.model.identity.block_size if self.model else 0
+
+    @property
+    def pools(self) -> list[Blocks]:
+        return [self.blocks, self.bounded_blocks] if self.bounded_blocks else [self.blocks]
 
     def pairs_with(self, other: "WorkerStatus") -> bool:
         """Says whether KV from one of these workers is right for the other, and can be moved there."""

@@ -14,10 +14,20 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from disagg_worker.kernels.interface import AttentionShape, HeadNorm, Routing
+from disagg_worker.kernels.interface import (
+    GELU_TANH,
+    SILU,
+    AttentionShape,
+    AttentionSpec,
+    DeltaShape,
+    HeadNorm,
+    RouterTerms,
+    Routing,
+    WideNorm,
+)
 from disagg_worker.kernels.triton.backend import TritonBackend
 from disagg_worker.plan import LogitsProcessors
-from tests.support.kernels import batch_of, empty_cache, scattered
+from tests.support.kernels import batch_of, empty_cache, random_rule, scattered, state_spans
 
 # Between them, these use every entry of the attention kernels' tile tables.
 SHAPES = {
@@ -43,20 +53,54 @@ EXPERTS = {
     ),
 }
 
+HYBRIDS = {"hybrids": (torch.bfloat16,), "hybrids in float32": (torch.float32,)}
+
+
+def attention_launches(shape, norm=None, sinks=None):
+    found = []
+    backend, size = TritonBackend(132, found.append), shape.head_size
+    batch = batch_of(scattered([(5, 1), (0, 2)], 16), 16, "cpu", backend.partitioner(shape))
+    cache = empty_cache(
+        2, shape.kv_heads, size, 16, shape.dtype, kind="latent" if shape.latent else "full"
+    ).by_layer()[1]
+    query = cache.new_empty(3, shape.heads, size)
+    rope = torch.empty(8, 2, (size - (shape.latent or 0)) // 2)
+    if shape.latent:
+        backend.write_latent(query, query[0], cache, batch, rope, query[0, 0, : shape.latent], 1e-6)
+    else:
+        backend.rope_and_write(
+            cache.new_empty(3, shape.heads + 2 * shape.kv_heads, size), cache, batch, rope, norm
+        )
+    for each in (batch, dataclasses.replace(batch, decode_only=True)):
+        backend.attention(query, cache, each, AttentionSpec(size**-0.5, shape.window, sinks, shape.latent))
+    return found
+
+
+def hybrid_launches(dtype):
+    """Those of gpt-oss, Gemma 4, DeepSeek V3, MiniMax M2 and Qwen3.5, where they differ from a Llama's."""
+    x = torch.empty(3, 8192, dtype=dtype)
+    found = attention_launches(AttentionShape(64, 8, 64, dtype, window=128), sinks=torch.empty(64))
+    found += attention_launches(AttentionShape(32, 4, 512, dtype), HeadNorm(x[0], x[1], 1e-6, values=True))
+    found += attention_launches(AttentionShape(128, 1, 576, dtype, latent=512))
+    backend, norm = TritonBackend(132, found.append), WideNorm(x[0, :7168], 6144, 1024, 1, 1e-6)
+    backend.wide_norm(x, backend.square_sums(x, norm), norm)
+    backend.activate(x, GELU_TANH)
+    backend.gate(x, x, silu=True)
+    backend.soft_cap(x, 30)
+    shape = DeltaShape(16, 2, 128, 128, 4)
+    batch = batch_of(state_spans([(5, 1), (0, 2)]), 16, "cpu", backend.partitioner(shape))
+    backend.delta_rule(x, x, random_rule(shape), torch.empty(4, 16, shape.state_size), batch)
+    return found
+
 
 def launches(dtype, heads, kv_heads, size, hidden, normed):
     found = []
     backend, x = TritonBackend(132, found.append), torch.empty(3, hidden, dtype=dtype)
     backend.rms_norm(x, x[0], 1e-5)
     backend.rms_norm(x, x[0], 1e-5, x)
-    backend.silu_mul(x)
-    partitioner = backend.partitioner(AttentionShape(heads, kv_heads, size, dtype))
-    batch = batch_of(scattered([(5, 1), (0, 2)], 16), 16, "cpu", partitioner)
-    cache = empty_cache(2, kv_heads, size, 16, dtype).by_layer()[1]
-    qkv, rope = x.new_empty(3, heads + 2 * kv_heads, size), torch.empty(8, 2, size // 2)
-    query = backend.rope_and_write(qkv, cache, batch, rope, HeadNorm(x[0], x[1], 1e-6) if normed else None)
-    backend.attention(query, cache, batch, size**-0.5)
-    backend.attention(query, cache, dataclasses.replace(batch, decode_only=True), size**-0.5)
+    backend.activate(x, SILU)
+    norm = HeadNorm(x[0], x[1], 1e-6) if normed else None
+    found += attention_launches(AttentionShape(heads, kv_heads, size, dtype), norm)
     logits = x.new_empty(1, 151936)
     tokens = backend.sample(
         logits, np.zeros((1, 4), np.float32), np.zeros((1, 2), np.int32), LogitsProcessors()
@@ -74,9 +118,10 @@ def expert_launches(dtype, count, routing, hidden, inner):
     )
     for tokens in (1, 4096):
         x = torch.empty(tokens, hidden, dtype=dtype)
-        correction = torch.empty(count) if routing.sigmoid else None
-        routes = backend.route(x.new_empty(tokens, count), routing, correction, range(count))
-        middle = backend.grouped_linear(x, backend.pack_matrix(gate_up), routes, by_token=True)
+        terms = RouterTerms(*torch.empty(2, count)) if routing.sigmoid else RouterTerms()
+        routes = backend.route(x.new_empty(tokens, count), routing, terms, range(count))
+        bias = x.new_empty(count, 2 * inner) if routing.sigmoid else None
+        middle = backend.grouped_linear(x, backend.pack_matrix(gate_up, bias), routes, by_token=True)
         outputs = backend.grouped_linear(middle[:, :inner], backend.pack_matrix(down), routes, by_token=False)
         backend.combine(outputs, routes, x if routing.sigmoid else None)
     return found
@@ -106,8 +151,9 @@ def resources(compiled):
 
 if __name__ == "__main__":
     target = GPUTarget("cuda", int(sys.argv[1]), 32)
-    for name, shape in (SHAPES | EXPERTS).items():
-        for launch in expert_launches(*shape) if name in EXPERTS else launches(*shape):
+    cases = [(launches, SHAPES), (expert_launches, EXPERTS), (hybrid_launches, HYBRIDS)]
+    for make, name, shape in ((make, *each) for make, shapes in cases for each in shapes.items()):
+        for launch in make(*shape):
             compiled = compile_launch(launch, target)
             facts = {
                 "shape": name,
@@ -116,6 +162,7 @@ if __name__ == "__main__":
                 "queries": launch.options.get("QUERIES"),
                 "keys": launch.options.get("KEYS"),
                 "head_size": launch.options.get("SIZE"),
+                "latent": bool(launch.options.get("REST")),
                 "shared": compiled.metadata.shared,
                 "tensor_cores": "mma" in compiled.asm["ptx"],
                 "wide_loads": bool(re.search(r"ld\.global\.v4\.b32|cp\.async\.cg", compiled.asm["ptx"])),

@@ -32,8 +32,9 @@ def compiled(repeats):
 @pytest.mark.parametrize("architecture", [80, pytest.param(89, marks=pytest.mark.long), 90])
 def test_every_kernel_compiles_within_shared_memory_and_registers(compiled, architecture):
     kernels = compiled[architecture]
-    names = {"_rms_norm", "_silu_mul", "_rope_and_write", "_attention", "_merge", "_sample", "_logprobs"}
+    names = {"_rms_norm", "_activate", "_rope_and_write", "_attention", "_merge", "_sample", "_logprobs"}
     names |= {"_choose", "_sort", "_grouped_product", "_combine"}
+    names |= {"_wide_norm", "_gate", "_soft_cap", "_write_latent", "_convolve", "_scan"}
     assert {kernel["kernel"] for kernel in kernels} == names
     assert [kernel for kernel in kernels if kernel["shared"] > SHARED_MEMORY[architecture]] == []
     assert [kernel for kernel in kernels if kernel["stack"] > SPILLED_BYTES[architecture]] == []
@@ -45,5 +46,7 @@ def test_every_kernel_compiles_within_shared_memory_and_registers(compiled, arch
     attention = [kernel for kernel in kernels if kernel["kernel"] == "_attention" and kernel["half"]]
     assert all(kernel["tensor_cores"] for kernel in attention)
     for kernel in attention:
-        two_buffers = 2 * kernel["keys"] * kernel["head_size"] * 2 * 2  # of K and V, in 16 bits
+        two_buffers = (
+            2 * kernel["keys"] * kernel["head_size"] * 2 * (1 if kernel["latent"] else 2)
+        )  # K and V, in 16 bits
         assert kernel["queries"] > 32 or kernel["shared"] >= two_buffers, kernel

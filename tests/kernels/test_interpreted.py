@@ -6,11 +6,13 @@ import torch
 pytest.importorskip("triton")
 
 
+from disagg_worker.kernels.interface import DeltaShape
 from disagg_worker.kernels.triton.backend import TritonBackend
-from tests.support.kernels import check_attention, check_pointwise
+from tests.support.kernels import check_attention, check_delta_rule, check_latent_attention, check_pointwise
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 BACKEND = TritonBackend(processors=24)
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, on lines that are not stored
 
 
 @DTYPES
@@ -52,3 +54,25 @@ def test_a_row_of_more_pieces_than_are_merged_at_once_matches_torch():
 def test_programs_that_take_several_pieces_each_match_torch():
     spans = [(20, 1)] * 12 + [(0, 17)] * 8
     check_attention(TritonBackend(1), "cpu", torch.float16, spans, 4, 2, 16)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "window"), [(torch.float32, 5), (torch.float16, 2), (torch.float16, 600)], ids=str
+)
+def test_windows_and_sinks_match_torch(dtype, window):
+    spans = [(0, 1), (900, 1), (700, 3), (61, 90)]
+    check_attention(TritonBackend(4), "cpu", dtype, spans, 2, 1, 16, normed=True, window=window)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape"), [(torch.float32, (3, 40, 6)), (torch.float16, (32, 64, 16))], ids=str
+)
+def test_latent_attention_matches_torch(dtype, shape):
+    check_latent_attention(TritonBackend(2), "cpu", dtype, [(0, 1), (530, 1), (14, 5)], *shape)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape"), [(torch.float32, (2, 2, 20, 12, 4)), (torch.float16, (1, 1, 16, 40, 3))], ids=str
+)
+def test_the_delta_rule_matches_torch(dtype, shape):
+    check_delta_rule(BACKEND, "cpu", dtype, [(0, 1), (9, 1), (1, 2), (5, 18)], DeltaShape(*shape))

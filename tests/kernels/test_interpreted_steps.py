@@ -14,7 +14,7 @@ from disagg_worker.kernels.triton.tiles import SamplerTiles
 from disagg_worker.plan import LogitsProcessors
 from tests.support.engine import Stepper, load
 from tests.support.kernels import ROUTINGS, check_experts, check_sampling
-from tests.support.models import FAMILIES, Reference, prompt_of, write_tiny_model
+from tests.support.models import Reference, prompt_of, quick_and_long, write_family, write_tiny_model
 
 BACKEND = TritonBackend(processors=24)
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, on infinities that are meant
@@ -61,10 +61,9 @@ def test_experts_with_several_large_tiles_each_match_torch():
     check_experts(BACKEND, "cpu", torch.float16, "sigmoid", 140, 64, 130)
 
 
-@pytest.mark.parametrize("name", ["granite moe", "glm-4 moe"])
-def test_a_tiny_mixture_of_experts_is_exact_on_the_kernels(tmp_path, name):
-    family, changes = FAMILIES[name]
-    folder, prompts = write_tiny_model(tmp_path, family, **changes), [prompt_of(1), prompt_of(9)]
+@pytest.mark.parametrize("name", quick_and_long(["gpt-oss", "deepseek v3", "qwen3.5"]))
+def test_a_family_is_exact_on_the_kernels(tmp_path, name):
+    folder, prompts = write_family(tmp_path, name), [prompt_of(1), prompt_of(26 if name == "gpt-oss" else 21)]
     outputs = Stepper(load(folder, TritonBackend(processors=1)), capture=lambda work: work).generate(
         prompts, 2
     )

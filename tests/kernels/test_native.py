@@ -6,13 +6,16 @@ from pathlib import Path
 import pytest
 import torch
 
+from disagg_worker.kernels.interface import DeltaShape
 from disagg_worker.kernels.native.backend import Format, NativeBackend
 from disagg_worker.kernels.native.build import AVX512_BF16, InstructionSet, instruction_sets
 from tests.support.engine import Stepper, load
 from tests.support.kernels import (
     ROUTINGS,
     check_attention,
+    check_delta_rule,
     check_experts,
+    check_latent_attention,
     check_pointwise,
     check_product,
     check_sampling,
@@ -24,6 +27,7 @@ EMULATED = InstructionSet(
     "emulated_avx512_bf16", f"-I{_HEADERS} -D__AVX512F__ -D__AVX512BF16__ -Wno-psabi -O1"
 )
 SETS = instruction_sets() + ([] if AVX512_BF16 in instruction_sets() else [EMULATED])
+SPANS = [(0, 1), (63, 1), (64, 1), (200, 1), (0, 17), (70, 3), (5, 1), (61, 131)]
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 
 
@@ -68,8 +72,24 @@ def test_norm_and_activation_match(backend, dtype, width):
     ],
 )
 def test_rope_and_attention_match_on_a_mixed_batch(backend, dtype, heads, kv_heads, size, block_size, normed):
-    spans = [(0, 1), (63, 1), (64, 1), (200, 1), (0, 17), (70, 3), (5, 1), (61, 131)]
-    check_attention(backend, "cpu", dtype, spans, heads, kv_heads, size, block_size, normed)
+    check_attention(backend, "cpu", dtype, SPANS, heads, kv_heads, size, block_size, normed)
+
+
+@DTYPES
+@pytest.mark.parametrize(("window", "size"), [(1, 16), (2, 24), (63, 64), (64, 512), (130, 22)])
+def test_windows_and_sinks_match(backend, dtype, window, size):
+    check_attention(backend, "cpu", dtype, SPANS, 2, 2 if size < 64 else 1, size, normed=True, window=window)
+
+
+@DTYPES
+@pytest.mark.parametrize("shape", [(3, 40, 6), (2, 512, 64)], ids=str)
+def test_latent_attention_matches(backend, dtype, shape):
+    check_latent_attention(backend, "cpu", dtype, SPANS, *shape)
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 20, 12, 4), (1, 2, 128, 128, 4), (3, 1, 7, 83, 1)], ids=str)
+def test_the_delta_rule_matches(backend, shape):
+    check_delta_rule(backend, "cpu", torch.float32, [*SPANS[:-1], (1, 1), (1, 2), (0, 2)], DeltaShape(*shape))
 
 
 @DTYPES

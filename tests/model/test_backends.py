@@ -90,7 +90,7 @@ def test_a_pools_threads_sleep_when_it_is_idle_and_end_with_it():
     backend = NativeBackend(instruction_sets()[0], threads=4)
     helpers = threads() - before
     assert len(helpers) == 3
-    backend.silu_mul(torch.ones(64, 64))
+    backend.scale(torch.ones(64, 64), 2)
     wait_until(asleep)
     earlier = switches()
     time.sleep(0.2)  # the span that is measured

@@ -29,6 +29,7 @@ def assert_refused(action, name):
 
 MISTRAL = {"model_type": "mistral", "architectures": ["MistralForCausalLM"], "sliding_window": 128}
 MIXTRAL = {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"]}
+GEMMA4 = {"model_type": "gemma4_text", "architectures": ["Gemma4ForCausalLM"], "rope_parameters": None}
 QWEN2 = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
 
 
@@ -38,17 +39,18 @@ QWEN2 = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config .awq"),
-        (MISTRAL, "sliding_window"),
-        (
-            QWEN2 | {"use_sliding_window": True, "sliding_window": 128, "max_window_layers": 1},
-            "sliding_window",
-        ),
+        (MISTRAL | {"sliding_window": -1}, "sliding_window is -1"),
+        ({"model_type": "deepseek_v32", "architectures": ["DeepseekV32ForCausalLM"]}, "DeepseekV32"),
+        ({"model_type": "nemotron_h", "architectures": ["NemotronHForCausalLM"]}, "NemotronH"),
+        ({"model_type": "gemma3", "architectures": ["Gemma3ForSequenceClassification"]}, "SequenceClass"),
+        (GEMMA4, "hidden_size_per_layer_input"),
+        (GEMMA4 | {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 1}, "num_kv_shared_layers"),
+        (QWEN2 | {"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
         ({"rope_parameters": None, "rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
         (
             {"rope_scaling": {"type": "longrope", "short_factor": [1] * 8, "long_factor": [2]}},
             "long_factor has 1",
         ),
-        (MIXTRAL | {"sliding_window": 128}, "sliding_window"),
         (MIXTRAL | {"num_experts_per_tok": 9}, "9 of 8 experts"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"is_causal": False}, "is_causal"),

@@ -14,7 +14,7 @@ DRAWS = 20_000
 @pytest.fixture
 def sample(backend):
     def sample(logits, rows, positions, processors=None):
-        slots = Slots(len(rows), 1, logits.device)
+        slots = Slots(len(rows), logits.device)
         for slot, settings in enumerate(rows):
             slots.join(slot, settings)
         draws = sampler.Draws.of(slots, np.arange(len(rows)), np.array(positions))

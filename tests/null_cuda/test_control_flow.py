@@ -109,7 +109,7 @@ def test_sampling_with_every_filter_and_processor_is_one_upload_and_one_launch()
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_the_logits_and_the_sampler_take_under_a_gib_for_the_most_samples_that_a_step_has(dtype):
     model = Transformer(TOY, RandomWeights(dtype, torch.device("cuda")), TritonBackend(132), 8192)
-    runner = Runner(model, 0, 16, 256, 8192)
+    runner = Runner(model, [0], 16, 256, 8192)
     torch.cuda.empty_cache()
     before = torch.cuda.memory_reserved()
     warm_up(runner, tokens=8192, samples=8192)

@@ -55,7 +55,7 @@ def test_a_lookup_runs_beside_the_step_in_flight_and_its_request_joins_the_next_
     may_run, forward = threading.Event(), runner.forward
     runner.forward = lambda *step: may_run.wait() and forward(*step)
     scheduler.copies.on = True
-    guard = Guard(Memory({}), runner.caches[0], 60, channel.wake)
+    guard = Guard(Memory({}), runner.caches, 60, channel.wake)
     ranks = Leader(Rank(0, Executor(runner, channel.wake), guard=guard), channel)
     engine = Engine(channel, scheduler, ranks, Grammars(None, 0, [], channel.wake), "", "memory")
 
@@ -75,7 +75,7 @@ def test_a_lookup_runs_beside_the_step_in_flight_and_its_request_joins_the_next_
 
 def test_a_connector_is_left_alone_once_its_lookup_has_missed(stepper):
     connector = Watched({})
-    guard = Guard(connector, stepper.runner.caches[0], 60, lambda: None)
+    guard = Guard(connector, stepper.runner.caches, 60, lambda: None)
     guard.start(0, ConnectorCopy("request", False, ["key"], [0]))
     wait_until(lambda: connector.polls)
     time.sleep(0.2)  # the span that is measured: one in which the engine collects nothing

@@ -25,7 +25,7 @@ class _Rank:
         self._block_bytes = cache.data[0].nbytes
         self._blocks = BlockIO(cache)
         self._ended = threading.Semaphore(0)
-        self._reads = NixlReads(name, 0, cache, self._ended.release)
+        self._reads = NixlReads(name, 0, [cache], self._ended.release)
 
     def pool(self):
         return self._reads.pool

@@ -152,9 +152,10 @@ class Client:
         def idle():
             status = self.status()
             workers = [Call(worker["url"], "GET", "/status").finish().body for worker in status["workers"]]
-            held = [
-                worker["blocks"][kind] for worker in workers for kind in ("active", "leased", "quarantined")
+            pools = [
+                worker[name] for worker in workers for name in ("blocks", "boundedBlocks") if worker.get(name)
             ]
+            held = [pool[kind] for pool in pools for kind in ("active", "leased", "quarantined")]
             return not (status["inFlight"] or any(held) or any(worker["requests"] for worker in workers))
 
         self.wait(idle, 20)

@@ -42,11 +42,14 @@ class Stepper:
         capture=None,
         drafts=0,
         runner=None,
+        bounded_blocks=None,
         **limits,
     ):
-        self.runner = runner or Runner(model, blocks, block_size, rows, chunk, capture)
+        sizes = [blocks, bounded_blocks or blocks][: len(model.groups)]
+        self.runner = runner or Runner(model, sizes, block_size, rows, chunk, capture)
         self.blocks = self.runner.caches[0].data
-        self.blocks.view(model.dtype).fill_(torch.nan)  # what was never written must not reach a result
+        for cache in self.runner.caches:
+            cache.data.fill_(255)  # a NaN in any dtype, since what was never written must not reach a result
         limits = Limits(
             blocks=blocks,
             block_size=block_size,
@@ -54,7 +57,9 @@ class Stepper:
             vocab_size=model.config.vocab_size,
             max_batch_size=rows,
             max_batch_tokens=chunk,
-            draft_tokens=drafts,
+            draft_tokens=0 if model.config.recurrence else drafts,
+            bounded_blocks=sum(sizes[1:]),
+            window=model.config.window.size if model.config.window else None,
             **limits,
         )
         self.scheduler = Scheduler("test", limits)
@@ -114,5 +119,5 @@ class Stepper:
 
     def assert_nothing_held(self):
         scheduler = self.scheduler
-        assert scheduler.pool.available == scheduler.limits.blocks
+        assert [pool.counts().held for pool in scheduler.pools] == [0] * len(scheduler.pools)
         assert sorted(scheduler.slots.free) == list(range(scheduler.limits.slots))

@@ -5,13 +5,26 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
-from disagg_worker.kernels.interface import NOT_HELD, AttentionShape, HeadNorm, Routing
+from disagg_worker.kernels.interface import (
+    GELU_TANH,
+    NOT_HELD,
+    SILU,
+    Activation,
+    AttentionShape,
+    AttentionSpec,
+    DeltaRule,
+    HeadNorm,
+    RouterTerms,
+    Routing,
+    WideNorm,
+)
 from disagg_worker.kernels.kv_cache import KVCache, KVGroup
 from disagg_worker.kernels.reference import sampling
 from disagg_worker.kernels.reference.backend import ReferenceBackend
 from disagg_worker.model.inputs import Inputs, Layout
-from disagg_worker.model.slots import Slots
+from disagg_worker.model.slots import BlockTables
 from disagg_worker.plan import LAST_RESORT, Biases, LogitsProcessors, Penalties, Plan, SamplerSettings
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 6e-3, torch.bfloat16: 5e-2}
@@ -43,6 +56,10 @@ def check_product(backend, device, dtype, rows, inputs, outputs, *, stored=None)
         ours = backend.linear(x, backend.pack_matrix(matrix, bias))
         # Only the result is rounded, so it is as close as its own dtype allows.
         assert_close(ours, REFERENCE.linear(_exact_copy(x), theirs), ours.dtype)
+    stack = torch.stack([matrix, matrix.flip(0), -matrix])
+    by_head = _activations(backend, device, dtype, rows, 3, inputs)
+    ours = backend.linear_by_head(by_head, backend.pack_matrix(stack))
+    assert_close(ours, torch.einsum("thi,hoi->tho", _exact_copy(by_head), _exact_copy(stack)), ours.dtype)
     tokens, own = torch.arange(outputs + 6, dtype=torch.int32), range(3, 3 + outputs)
     embedded = backend.embed(tokens.to(device), backend.pack_matrix(matrix), own)
     assert torch.equal(_exact_copy(embedded), REFERENCE.embed(tokens, theirs, own))
@@ -58,7 +75,37 @@ def check_pointwise(backend, device, dtype, width):
     assert_close(backend.rms_norm(x, weight, 1e-5, update), theirs, dtype)
     assert_close(x, their_x, dtype)
     gate_up[0, 0], gate_up[1, 0] = 88.5, -88.5  # at the edges of what an exponential can hold
-    assert_close(backend.silu_mul(gate_up), REFERENCE.silu_mul(_exact_copy(gate_up)), dtype)
+    gate, up = _exact_copy(gate_up).chunk(2, dim=1)
+    assert_close(backend.activate(gate_up, SILU), F.silu(gate) * up, dtype)
+    assert_close(backend.activate(gate_up, GELU_TANH), F.gelu(gate, approximate="tanh") * up, dtype)
+    clamped = Activation(slope=1.702, offset=1, limit=0.7)
+    assert_close(backend.activate(gate_up, clamped), REFERENCE.activate(_exact_copy(gate_up), clamped), dtype)
+
+    def check_in_place(operation, *arguments):
+        ours = _activations(backend, device, dtype, 3, width) * 3
+        theirs = _exact_copy(ours)
+        getattr(backend, operation)(ours, *arguments)
+        getattr(REFERENCE, operation)(
+            theirs, *(_exact_copy(a) if torch.is_tensor(a) else a for a in arguments)
+        )
+        assert_close(ours, theirs, dtype)
+
+    check_in_place("gate", update, True)
+    check_in_place("gate", update[:, :1].contiguous(), False)
+    check_in_place("add", update)
+    check_in_place("soft_cap", 2.5)
+    _check_wide_norm(backend, device, dtype, width)
+
+
+def _check_wide_norm(backend, device, dtype, keys):
+    qkv = _activations(backend, device, dtype, 3, 4 * keys)
+    norm = WideNorm(_activations(backend, device, dtype, 3 * keys), 2 * keys, keys, ranks=2, eps=1e-5)
+    their_qkv, their_norm = _exact_copy(qkv), norm._replace(weight=_exact_copy(norm.weight))
+    sums = backend.square_sums(qkv, norm)
+    assert_close(sums, REFERENCE.square_sums(their_qkv, their_norm), torch.float32)
+    backend.wide_norm(qkv, sums, norm)
+    REFERENCE.wide_norm(their_qkv, _exact_copy(sums), their_norm)
+    assert_close(qkv, their_qkv, dtype)
 
 
 # A number of experts, how they are chosen, and those that the rank holds.
@@ -77,13 +124,13 @@ def check_experts(backend, device, dtype, name, tokens, hidden, inner):
     logits = _activations(backend, device, dtype, tokens + 1, count)
     logits[::3] = logits[::3].round()  # ties
     logits[-1] = torch.nan
-    correction = torch.randn(count) / 4 if routing.sigmoid else None
-    expected = REFERENCE.route(_exact_copy(logits[:-1]), routing, correction, held)
-    correction = None if correction is None else correction.to(device)
-    broken = backend.route(logits, routing, correction, held)
+    terms = RouterTerms(torch.randn(count) / 4, torch.rand(count)) if routing.sigmoid else RouterTerms()
+    expected = REFERENCE.route(_exact_copy(logits[:-1]), routing, terms, held)
+    terms = RouterTerms(*(each.to(device) for each in terms if each is not None))
+    broken = backend.route(logits, routing, terms, held)
     in_use = broken.places[broken.places != NOT_HELD]
     assert sorted(in_use.tolist()) == list(range(broken.starts[-1]))
-    routes = backend.route(logits[:-1], routing, correction, held)
+    routes = backend.route(logits[:-1], routing, terms, held)
     assert routes.starts.tolist() == expected.starts.tolist()
     assert routes.places.tolist() == expected.places.tolist()
     assert_close(routes.weights, expected.weights, torch.float32)
@@ -97,8 +144,10 @@ def check_experts(backend, device, dtype, name, tokens, hidden, inner):
     ]
     x, shared = (_activations(backend, device, dtype, tokens, hidden) for _ in range(2))
 
-    def mixed(backend, routes, x, shared, up, down):
-        middle = backend.grouped_linear(x, backend.pack_matrix(up), routes, by_token=True)
+    matrices += [torch.randn(len(held), inner).to(dtype)] if routing.normalized else []
+
+    def mixed(backend, routes, x, shared, up, down, bias=None):
+        middle = backend.grouped_linear(x, backend.pack_matrix(up, bias), routes, by_token=True)
         outputs = backend.grouped_linear(middle, backend.pack_matrix(down), routes, by_token=False)
         return backend.combine(outputs, routes, shared if routing.sigmoid else None)
 
@@ -133,57 +182,140 @@ def plan_of(spans, samples=0):
         samples=np.full(len(spans), samples, np.int64),
         tokens=np.zeros(sum(span.new for span in spans), np.int64),
         joined=[(slot, SamplerSettings()) for slot in slots],
-        new_blocks=np.array(blocks, np.int64),
+        new_blocks=[np.array(blocks, np.int64)],
         scored=np.zeros((0, 2), np.int64),
     )
 
 
 def batch_of(spans, block_size, device, partitioner=None):
     plan = plan_of(spans)
-    slots = Slots(len(spans), max(len(span.blocks) for span in spans), torch.device(device))
-    slots.update_host(plan)
-    slots.update_device(plan)
-    inputs = Inputs(slots, len(spans), len(plan.tokens), block_size, partitioner, padding_block=0)
+    longest = block_size * max(len(span.blocks) for span in spans)
+    tables = BlockTables(len(spans), longest, block_size, torch.device(device))
+    tables.update_host(*plan.new_blocks)
+    tables.update_device(*plan.new_blocks)
+    last_samples = torch.zeros(len(spans), dtype=torch.int32, device=device)
+    inputs = Inputs(tables, last_samples, len(plan.tokens), partitioner, padding_block=0)
     return inputs.load(inputs.pack(Layout.of(plan)))
 
 
-def empty_cache(blocks, kv_heads, size, block_size, dtype, device="cpu", layers=2):
-    group = KVGroup(layers=tuple(range(layers)), heads=range(kv_heads), head_size=size, dtype=dtype)
+def empty_cache(blocks, kv_heads, size, block_size, dtype, device="cpu", layers=2, kind="full"):
+    group = KVGroup(
+        kind=kind, layers=tuple(range(layers)), heads=range(kv_heads), head_size=size, dtype=dtype
+    )
     return KVCache.allocate(group, blocks, block_size, torch.device(device))
 
 
-def check_attention(backend, device, dtype, spans, heads, kv_heads, size, block_size=16, normed=False):
-    """RoPE, the KV write and attention, over a cache whose unwritten places hold NaN."""
-    torch.manual_seed(0)
-    spans = scattered(spans, block_size)
+def _filled_caches(spans, kv_heads, size, block_size, dtype, device, window=None, kind="full"):
+    """Returns ours and the reference's. Places that are unwritten, or behind a row's window, hold NaN."""
     shape = (sum(len(span.blocks) for span in spans), kv_heads, size, block_size)
-    cache, their_cache = empty_cache(*shape, dtype, device), empty_cache(*shape, torch.float32)
+    cache, their_cache = (
+        empty_cache(*shape, dtype, device, kind=kind),
+        empty_cache(*shape, torch.float32, kind=kind),
+    )
     cache.data.view(dtype).normal_()
     for span in spans:
         for index, block in enumerate(span.blocks):
-            cache.by_layer()[1][block, :, :, max(0, span.old - index * block_size) :] = torch.nan
+            cached = span.old - index * block_size
+            cache.by_layer()[1][block, :, :, max(0, cached) :] = torch.nan
+            cache.by_layer()[1][block, :, :, : max(0, cached + 1 - window) if window else 0] = torch.nan
     their_cache.data.view(torch.float32).copy_(cache.data.view(dtype))
+    return cache, their_cache
+
+
+def _random_rope(spans, size):
     angles = torch.rand(max(span.old + span.new for span in spans), size // 2) * 7
-    rope = torch.stack([angles.cos(), angles.sin()], 1)
-    qkv = _activations(backend, device, dtype, sum(span.new for span in spans), heads + 2 * kv_heads, size)
-    scales = [backend.pack_vector((1 + 0.2 * torch.randn(size)).to(device, dtype)) for _ in "qk"]
+    return torch.stack([angles.cos(), angles.sin()], 1)
 
-    def attend(backend, qkv, cache, scales):
-        partitioner = backend.partitioner(AttentionShape(heads, kv_heads, size, qkv.dtype))
-        batch, layer = batch_of(spans, block_size, qkv.device, partitioner), cache.by_layer()[1]
-        norm = HeadNorm(*scales, 1e-6) if normed else None
-        return backend.attention(
-            backend.rope_and_write(qkv, layer, batch, rope.to(qkv.device), norm),
-            layer,
-            batch,
-            0.8 * size**-0.5,
-        )
 
-    expected = attend(REFERENCE, _exact_copy(qkv), their_cache, map(_exact_copy, scales))
-    result = attend(backend, qkv, cache, scales)
+def _assert_same(result, expected, cache, their_cache):
+    dtype = cache.group.dtype
     assert result.isfinite().all()
     assert_close(result, expected, dtype)
     assert_close(cache.data.view(dtype), their_cache.data.view(torch.float32), dtype)
+
+
+def check_attention(
+    backend, device, dtype, spans, heads, kv_heads, size, block_size=16, normed=False, window=None
+):
+    """RoPE, the KV write and attention. With a window come sinks, if it is even, and a norm of the values."""
+    torch.manual_seed(0)
+    spans = scattered(spans, block_size)
+    cache, their_cache = _filled_caches(spans, kv_heads, size, block_size, dtype, device, window)
+    rope = _random_rope(spans, size)
+    qkv = _activations(backend, device, dtype, sum(span.new for span in spans), heads + 2 * kv_heads, size)
+    scales = [backend.pack_vector((1 + 0.2 * torch.randn(size)).to(device, dtype)) for _ in "qk"]
+    sinks = 3 * torch.randn(heads) if window and window % 2 == 0 else None
+
+    def attend(backend, qkv, cache, scales):
+        partitioner = backend.partitioner(AttentionShape(heads, kv_heads, size, qkv.dtype, window))
+        batch, layer = batch_of(spans, block_size, qkv.device, partitioner), cache.by_layer()[1]
+        norm = HeadNorm(*scales, 1e-6, values=bool(window)) if normed else None
+        query = backend.rope_and_write(qkv, layer, batch, rope.to(qkv.device), norm)
+        spec = AttentionSpec(0.8 * size**-0.5, window, None if sinks is None else sinks.to(qkv.device))
+        return backend.attention(query, layer, batch, spec)
+
+    expected = attend(REFERENCE, _exact_copy(qkv), their_cache, map(_exact_copy, scales))
+    _assert_same(attend(backend, qkv, cache, scales), expected, cache, their_cache)
+
+
+def check_latent_attention(backend, device, dtype, spans, heads, rank, rotated):
+    torch.manual_seed(0)
+    spans, size = scattered(spans, 16), rank + rotated
+    cache, their_cache = _filled_caches(spans, 1, size, 16, dtype, device, kind="latent")
+    rope, tokens = _random_rope(spans, rotated), sum(span.new for span in spans)
+    given = [
+        _activations(backend, device, dtype, *shape)
+        for shape in ((tokens, heads, size), (tokens, size), (rank,))
+    ]
+
+    def attend(backend, cache, query, key, norm):
+        partitioner = backend.partitioner(AttentionShape(heads, 1, size, query.dtype, latent=rank))
+        batch, layer = batch_of(spans, 16, query.device, partitioner), cache.by_layer()[1]
+        backend.write_latent(query, key, layer, batch, rope.to(query.device), norm, 1e-6)
+        return backend.attention(query, layer, batch, AttentionSpec(size**-0.5, latent=rank))
+
+    expected = attend(REFERENCE, their_cache, *map(_exact_copy, given))
+    _assert_same(attend(backend, cache, *given), expected, cache, their_cache)
+
+
+def state_spans(spans):
+    """Every other row writes the block that it reads."""
+    return [Span(*span, [2 * row, 2 * row + row % 2]) for row, span in enumerate(spans)]
+
+
+def random_rule(shape, device="cpu"):
+    heads = shape.key_heads * shape.group
+    constants = (
+        torch.randn(shape.taps, shape.key_heads * shape.channels) / 2,
+        torch.rand(heads) / 4,
+        torch.randn(heads),
+    )
+    return DeltaRule(shape, *(each.to(device) for each in constants))
+
+
+def check_delta_rule(backend, device, dtype, spans, shape):
+    """A state that a row must not read holds NaN."""
+    torch.manual_seed(0)
+    spans, rule, tokens = state_spans(spans), random_rule(shape), sum(new for _, new in spans)
+    states = torch.full((2 * len(spans), shape.key_heads, 2, shape.state_size), torch.nan)
+    for span in spans:
+        if span.old:
+            states[span.blocks[0], :, 1] = torch.randn(shape.key_heads, shape.state_size) / 4
+            before_the_sequence = max(0, shape.taps - 1 - span.old) * shape.channels
+            states[span.blocks[0], :, 1, shape.memory_size :][:, :before_the_sequence] = 0
+    widths = (shape.key_heads * shape.channels, 2 * len(rule.rates))
+    given = [_activations(backend, device, dtype, tokens, width) for width in widths]
+
+    def scan(backend, states, x, gates):
+        batch = batch_of(spans, 2**16, x.device, backend.partitioner(shape))
+        on_device = DeltaRule(shape, *(each.to(x.device) for each in rule[1:]))
+        return backend.delta_rule(x, gates, on_device, states[:, :, 1], batch)
+
+    own_states = states.to(device, copy=True)
+    result = scan(backend, own_states, *given)
+    assert result.isfinite().all()
+    assert_close(result, scan(REFERENCE, states, *map(_exact_copy, given)), dtype)
+    assert_close(own_states, states, dtype)
 
 
 def _processors(chance, rows, vocabulary):

@@ -1,9 +1,12 @@
 """Models to test with, and transformers as the judge of their answers."""
 
+import copy
 import json
 import random
+import re
 from pathlib import Path
 
+import pytest
 import tokenizers
 import torch
 from huggingface_hub import snapshot_download
@@ -17,6 +20,17 @@ TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
+SHAPE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 16384,
+    "bos_token_id": 0,
+    "eos_token_id": EOS,
+}
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "rope_theta": 500.0,
@@ -45,6 +59,48 @@ GLM = {
     "moe_intermediate_size": 24,
     "routed_scaling_factor": 2.5,
 }
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 64}
+MIXED = {"num_hidden_layers": 3, "layer_types": ["sliding_attention"] * 2 + ["full_attention"]}
+GEMMA = MIXED | {
+    "head_dim": 24,
+    "sliding_window": 33,
+    "final_logit_softcapping": 4.0,
+    "tie_word_embeddings": False,
+}
+GEMMA3_ROPE = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5000.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+}
+GEMMA4 = GEMMA | {"hidden_size_per_layer_input": 0, "global_head_dim": 48}
+GEMMA4_EXPERTS = {
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 6,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 24,
+}
+DEEPSEEK = {key: value for key, value in GLM.items() if key not in ("head_dim", "use_qk_norm")} | {
+    "num_key_value_heads": 4,
+    "first_k_dense_replace": 1,
+    "kv_lora_rank": 40,
+    "q_lora_rank": 28,
+    "qk_nope_head_dim": 20,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 12,
+    "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.8},
+}
+LINEAR = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "attention_bias": True,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 20,
+    "linear_value_head_dim": 12,
+}
+LINEAR_EXPERTS = LINEAR | QWEN_EXPERTS | {"shared_expert_intermediate_size": 40}
 FAMILIES = {
     "llama": ("llama", {}),
     "llama, tied, with biases": (
@@ -63,8 +119,51 @@ FAMILIES = {
     "mixtral": ("mixtral", {"num_local_experts": 4}),
     "granite": ("granite", GRANITE | {"mlp_bias": True}),
     "granite moe": ("granitemoe", GRANITE | {"num_local_experts": 5, "num_experts_per_tok": 3}),
+    "mistral, with a window": ("mistral", {"sliding_window": 32}),
+    "qwen2, with some windows": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
+    ),
+    "gpt-oss": (
+        "gpt_oss",
+        {
+            "head_dim": 16,
+            "num_local_experts": 5,
+            "sliding_window": 24,
+            "swiglu_limit": 1.5,
+            "rope_parameters": YARN,
+        },
+    ),
+    "gemma 3": ("gemma3_text", GEMMA | {"query_pre_attn_scalar": 40, "rope_parameters": GEMMA3_ROPE}),
+    "gemma 4": ("gemma4_text", GEMMA4 | {"attention_bias": True}),
+    "gemma 4 moe": ("gemma4_text", GEMMA4 | GEMMA4_EXPERTS),
+    "deepseek v3": ("deepseek_v3", DEEPSEEK),
+    "deepseek v3, with plain queries": (
+        "deepseek_v3",
+        DEEPSEEK | {"q_lora_rank": None, "rope_interleave": False},
+    ),
     "glm-4 moe": ("glm4_moe", GLM),
+    "minimax m2": (
+        "minimax_m2",
+        {
+            "head_dim": 24,
+            "rotary_dim": 12,
+            "num_key_value_heads": 1,
+            "num_local_experts": 6,
+            "num_experts_per_tok": 2,
+        },
+    ),
+    "qwen3-next": ("qwen3_next", LINEAR_EXPERTS | {"mlp_only_layers": [1], "norm_topk_prob": False}),
+    "qwen3.5": ("qwen3_5_text", LINEAR),
+    "qwen3.5 moe": ("qwen3_5_moe_text", LINEAR_EXPERTS | {"linear_conv_kernel_dim": 3}),
+    "phi-3": ("phi3", {"sliding_window": 47, "partial_rotary_factor": 0.75, "pad_token_id": None}),
+    "olmo 2": ("olmo2", {"attention_bias": True}),
 }
+
+
+def quick_and_long(quick):
+    """Returns every family's name as a test's parameter. Only these run outside `make test-long`."""
+    return [*quick, *(pytest.param(name, marks=pytest.mark.long) for name in FAMILIES if name not in quick)]
 
 
 def smol_folder(name=SMOL):
@@ -94,23 +193,23 @@ def tiny_tokenizer():
 
 def write_tiny_model(folder, family="llama", seed=0, **changes):
     """Its weights are large enough that its output depends on its KV, and no norm or bias is neutral."""
-    shape = {
-        "vocab_size": VOCABULARY,
-        "hidden_size": 64,
-        "intermediate_size": 96,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": 16384,
-        "bos_token_id": 0,
-        "eos_token_id": EOS,
-    }
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape | changes))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **copy.deepcopy(SHAPE | changes)))
+    return write_with_noise(folder, model, seed)
+
+
+def write_family(folder, name):
+    family, changes = FAMILIES[name]
+    return write_tiny_model(folder, family, **changes)
+
+
+def write_with_noise(folder, model, seed=0):
     generator = torch.Generator().manual_seed(seed)
-    corrections = [(name, buffer) for name, buffer in model.named_buffers() if "correction" in name]
-    for name, parameter in [*model.named_parameters(), *corrections]:
+    buffers = [each for each in model.named_buffers() if re.search("correction|layer_scalar", each[0])]
+    for name, parameter in [*model.named_parameters(), *buffers]:
         noise = torch.randn(parameter.shape, generator=generator)
-        parameter.data = 1 + 0.2 * noise if "norm" in name else 0.2 * noise
+        parameter.data = 1 + 0.2 * noise if re.search("norm|scal", name) else 0.2 * noise
+        if name.endswith("A_log"):  # so that a state remembers some dozens of tokens
+            parameter.data -= 3
     model.save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return folder

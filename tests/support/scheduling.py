@@ -4,11 +4,12 @@ A place in a block holds the tokens up to it, as real KV depends on them. Like t
 nothing but plans. So a step that finds anything else in its blocks has been given wrong KV.
 """
 
+import itertools
 import zlib
 from collections import defaultdict, deque
 
 from disagg_core.wire import Peer
-from disagg_worker.plan import LAST_SAMPLE, StepResult
+from disagg_worker.plan import BOUNDED, LAST_SAMPLE, MAIN, StepResult
 from disagg_worker.scheduling.limits import Limits
 from disagg_worker.scheduling.output import in_full
 from disagg_worker.scheduling.scheduler import Scheduler
@@ -38,32 +39,46 @@ def sampled_after(history, vocab_size):
 
 
 class Rank:
+    """`memories` and `_tables` have an entry for each KV group. A state's block has its history first."""
+
     def __init__(self, limits):
-        self.memory = [[None] * limits.block_size for _ in range(limits.blocks)]
-        self._limits, self._tables, self._last_samples = limits, defaultdict(dict), {}
+        sizes = (limits.blocks, limits.bounded_blocks)
+        self.memories = [[[None] * limits.block_size for _ in range(blocks)] for blocks in sizes]
+        self._limits, self._tables, self._last_samples = limits, [defaultdict(dict) for _ in sizes], {}
 
     def forward(self, plan, trusted):
-        """Returns the samples. `trusted` says for each row whether its KV is to be checked."""
-        size, tokens, samples = self._limits.block_size, iter(plan.tokens.tolist()), []
-        for slot, index, block in plan.new_blocks.tolist():
-            self._tables[slot][index] = block
+        """Returns the samples. `trusted` has each row's known tokens, if its KV is to be checked."""
+        tokens, samples = iter(plan.tokens.tolist()), []
+        for tables, new_blocks in zip(self._tables, plan.new_blocks, strict=False):
+            for slot, index, block in new_blocks.tolist():
+                tables[slot][index] = block
         rows = zip(plan.slots.tolist(), plan.starts.tolist(), plan.counts, plan.samples, trusted, strict=True)
         for slot, start, count, sample_count, known in rows:
-            table, history = self._tables[slot], 1
-            for place in range(start + count):
-                block = self.memory[table[place // size]]
-                if place >= start:
-                    token = next(tokens)
-                    history = extended(history, self._last_samples[slot] if token == LAST_SAMPLE else token)
-                    block[place % size] = history
-                elif known is not None:
-                    history = extended(history, known[place])
-                    assert block[place % size] == history, "wrong KV"
-                if place >= start + count - sample_count:
-                    samples.append(sampled_after(history, self._limits.vocab_size))
+            new = [next(tokens) for _ in range(count)]
+            new = [self._last_samples[slot] if token == LAST_SAMPLE else token for token in new]
+            past = [0] * start if known is None else known[:start]
+            histories = list(itertools.accumulate(past + new, extended, initial=1))[1:]
+            self._attend(MAIN, slot, histories, 0 if known else start, start)
+            if window := self._limits.window:
+                self._attend(BOUNDED, slot, histories, max(0, start + 1 - window) if known else start, start)
+            elif self._limits.bounded_blocks:
+                source, target = (self.memories[BOUNDED][self._tables[BOUNDED][slot][n]] for n in (0, 1))
+                assert not (known and start) or source[0] == histories[start - 1], "wrong state"
+                target[0] = histories[-1]
             if sample_count:
+                samples += [
+                    sampled_after(each, self._limits.vocab_size) for each in histories[-sample_count:]
+                ]
                 self._last_samples[slot] = samples[-1]
         return samples
+
+    def _attend(self, group, slot, histories, oldest, start):
+        for place in range(oldest, len(histories)):
+            index, offset = divmod(place, self._limits.block_size)
+            block = self.memories[group][self._tables[group][slot][index]]
+            if place >= start:
+                block[offset] = histories[place]
+            assert block[offset] == histories[place], "wrong KV"
 
 
 class Worker:

@@ -14,6 +14,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from disagg_core.wire import Failure, Offer, Release, Subscribe, Token
+from disagg_worker.plan import BOUNDED, MAIN
+from disagg_worker.scheduling.bounded.group import least_blocks
 from disagg_worker.scheduling.output import Unsubscribe
 from disagg_worker.scheduling.sequence import ADMITTED, Generation, Prefill, State
 from tests.support.scheduling import Worker, history_of, limits_of, sampled_after
@@ -30,6 +32,8 @@ CTX_LIMITS = limits_of(
     blocks_per_read=2,
     least_shared_tokens=BLOCK,
 )
+# Windows and state get a longer pool, so that prompts outgrow a window and reach checkpoints.
+LONG = {"blocks": 14, "max_length": 28, "max_batch_tokens": 3, "bounded_blocks_per_read": 2}
 PICK = st.integers(0, 7)
 TORN = ["torn"] * BLOCK
 
@@ -58,23 +62,30 @@ class LateMatcher:
 class Pair(RuleBasedStateMachine):
     """Plays the two fronts, the network and the clock."""
 
-    @initialize(drafts=st.sampled_from([0, 0, 3]))
-    def start(self, drafts):
+    @initialize(drafts=st.sampled_from([0, 0, 3]), choices=st.data())
+    def start(self, drafts, choices):
         self.ids, self.now = map(str, itertools.count()), 0.0
-        self.ctx = Worker(CTX_LIMITS, "ctx")
-        self.gen = Worker(dataclasses.replace(CTX_LIMITS, ranks=2, draft_tokens=drafts), "gen")
+        self.ctx_limits = limits = self.draw_limits(choices.draw)
+        drafts = 0 if limits.bounded_blocks and not limits.window else drafts
+        self.ctx = Worker(limits, "ctx")
+        self.gen = Worker(dataclasses.replace(limits, ranks=2, draft_tokens=drafts), "gen")
         self.tokens, self.limits, self.stops, self.ended = {}, {}, {}, Counter()
         self.leases, self.subscribed = set(), set()
         self.offers, self.releases, self.confirmations, self.masks = [], [], [], []
         self.reads, self.sources, self.store = {}, {}, {}
 
+    def draw_limits(self, draw):
+        return CTX_LIMITS
+
     @rule(
         prompt=st.lists(st.integers(0, 1), min_size=1, max_size=8),
+        shared=st.integers(0, 20),
         output=st.integers(1, 8),
         kind=st.sampled_from(["remote", "remote", "local", "stopping", "grammar"]),
     )
-    def arrive(self, prompt, output, kind):
+    def arrive(self, prompt, shared, output, kind):
         name = next(self.ids)
+        prompt = [0] * min(shared, self.ctx_limits.max_length - 16) + prompt
         self.tokens[name], self.limits[name] = list(prompt), len(prompt) + output
         self.stops[name] = frozenset([1] if kind == "stopping" else [])
         sequence = Generation(
@@ -187,7 +198,8 @@ class Pair(RuleBasedStateMachine):
         read = self.reads.pop(key)
         [source] = self.sources[read.peer.name].ranks
         for remote, local in zip(read.remote, read.local, strict=True):
-            self.gen.ranks[rank].memory[local] = list(source.memory[remote] if works else TORN)
+            data = source.memories[read.group][remote] if works else TORN
+            self.gen.ranks[rank].memories[read.group][local] = list(data)
         self.gen.scheduler.read_ended(read.id, None if works else "broken", self.now, rank)
         self.launch_on_gen()
 
@@ -198,8 +210,9 @@ class Pair(RuleBasedStateMachine):
             return
         copy = pick(worker.scheduler.copies.pending.values(), index)
         rank, filled = pick(sorted(copy.ranks), index), 0
-        memory = worker.ranks[rank].memory
-        for key, block in zip(copy.hashes, copy.blocks, strict=True):
+        memory = worker.ranks[rank].memories[copy.group]
+        for block_hash, block in zip(copy.hashes, copy.blocks, strict=True):
+            key = copy.group, block_hash
             if copy.saving:
                 self.store[key] = list(memory[block])
             else:
@@ -241,7 +254,15 @@ class Pair(RuleBasedStateMachine):
     @precondition(lambda self: self.leases)
     @rule()
     def lose_ctx(self):
-        self.ctx, self.leases = Worker(CTX_LIMITS, f"ctx{next(self.ids)}"), set()
+        self.ctx, self.leases = Worker(self.ctx_limits, f"ctx{next(self.ids)}"), set()
+
+    @precondition(lambda self: self.leases)
+    @rule(index=PICK)
+    def find_that_no_kv_can_be_read(self, index):
+        name = pick(sorted(self.leases), index)
+        if self.is_receiving(name) and not self.gen.scheduler.reads.pending_for(name):
+            self.drop_lease(name)
+            self.gen.scheduler.unpaired(name, "")
 
     @rule(seconds=st.sampled_from([1, 6, 31]))
     def wait(self, seconds):
@@ -272,18 +293,27 @@ class Pair(RuleBasedStateMachine):
     @invariant()
     def each_block_has_one_owner(self):
         reads = {read.id: read for read in self.reads.values()}
-        writing = [block for read in reads.values() for block in read.local]
-        assert len(writing) == len(set(writing))
-        for worker, written in ((self.ctx, []), (self.gen, writing)):
-            scheduler = worker.scheduler
-            sequences, counts = scheduler.sequences.values(), scheduler.pool.counts()
-            holders = Counter(block for sequence in sequences for block in sequence.blocks)
-            holders.update(block for step in scheduler.steps for blocks in step.releases for block in blocks)
-            for sequence in sequences:
-                assert all(holders[block] == 1 for block in sequence.blocks[sequence.published_blocks :])
-            copied = [block for copy in scheduler.copies.pending.values() for block in copy.blocks]
-            assert len({*holders, *written, *copied}) == counts.active + counts.leased + counts.quarantined
-            assert min(counts.model_dump().values()) >= 0
+        for group in range(len(self.gen.scheduler.pools)):
+            writing = [block for read in reads.values() if read.group == group for block in read.local]
+            assert len(writing) == len(set(writing))
+            self.check_owners(self.ctx.scheduler, group, [])
+            self.check_owners(self.gen.scheduler, group, writing)
+
+    def check_owners(self, scheduler, group, written):
+        pool, sequences = scheduler.pools[group], scheduler.in_states(*ADMITTED)
+        owners = [scheduler.holding(each) if group == BOUNDED else each for each in sequences]
+        holders = Counter(block for owner in owners for block in owner.blocks)
+        for step in scheduler.steps:
+            holders.update(block for own, blocks in step.releases if own is pool for block in blocks)
+        if group == MAIN:
+            assert all(
+                holders[block] == 1 for each in sequences for block in each.blocks[each.published_blocks :]
+            )
+        copies = [copy for copy in scheduler.copies.pending.values() if copy.group == group]
+        copied = [block for copy in copies for block in copy.blocks]
+        counts = pool.counts()
+        assert len({*holders, *written, *copied}) == counts.active + counts.leased + counts.quarantined
+        assert min(counts.model_dump().values()) >= 0
 
     @invariant()
     def only_the_admitted_have_slots_and_blocks_and_each_has_its_own_slot(self):
@@ -303,9 +333,25 @@ class Pair(RuleBasedStateMachine):
             self.all_goes_well()
         assert self.ended == Counter(self.tokens.keys())
         for scheduler in (self.ctx.scheduler, self.gen.scheduler):
-            assert (scheduler.pool.available, scheduler.sequences, len(scheduler.reads)) == (BLOCKS, {}, 0)
+            assert (scheduler.sequences, len(scheduler.reads)) == ({}, 0)
+            assert not any(pool.counts().held or pool.counts().leased for pool in scheduler.pools)
             assert not any(scheduler.pending_prefixes._producers)
 
 
+class BoundedPair(Pair):
+    """Its second pool is as small as a worker's may be, or a little larger."""
+
+    def draw_limits(self, draw):
+        limits = dataclasses.replace(
+            CTX_LIMITS,
+            **LONG,
+            window=draw(st.sampled_from([None, None, None, 1, 3, 4, 6])),
+            connector=draw(st.booleans()),
+            prefix_caching=draw(PICK) < 7,
+        )
+        return dataclasses.replace(limits, bounded_blocks=least_blocks(limits) + draw(st.integers(0, 4)))
+
+
 TestPair = Pair.TestCase
-TestPair.settings = settings(max_examples=250, stateful_step_count=60)
+TestBoundedPair = BoundedPair.TestCase
+TestPair.settings = TestBoundedPair.settings = settings(max_examples=250, stateful_step_count=60)

@@ -18,6 +18,10 @@ LAST_SAMPLE = -1
 LAST_RESORT = -1e30
 """This bias keeps a token back for as long as any other is allowed."""
 
+MAIN = 0
+BOUNDED = 1
+"""These are the indices of a model's KV groups. Only one with a window or recurrent state has the second."""
+
 
 class SamplerSettings(NamedTuple):
     temperature: float = 0.0
@@ -46,8 +50,8 @@ class Plan:
     """The rows' tokens, end to end."""
     joined: list[tuple[int, SamplerSettings]]
     """The slots that have a new sequence, with its settings."""
-    new_blocks: Ints
-    """Each line has a slot, an index in its block table, and the block to put there."""
+    new_blocks: list[Ints]
+    """For each KV group, each line has a slot, an index in its block table, and the block to put there."""
     scored: Ints
     """Each line has an index in `tokens`, and the prompt token after it, whose logprob is wanted."""
 

@@ -167,7 +167,7 @@ class _Drill:
         while True:
             await _until_whole(deployment)
             status = await self._status(deployment)
-            held = {worker.incarnation: worker.blocks.held for worker in status.workers}
+            held = {worker.incarnation: sum(pool.held for pool in worker.pools) for worker in status.workers}
             if not (any(held.values()) or status.in_flight):
                 return held
             if time.monotonic() > deadline:

@@ -72,7 +72,11 @@ def _workers(workers: list[WorkerStatus]) -> Table:
     )
     for worker in workers:
         state = Text(worker.progress.activity) if worker.progress else _state(worker.state)
-        numbers = [worker.requests, worker.steps, *(getattr(worker.blocks, kind) for kind in blocks)]
+        numbers = [
+            worker.requests,
+            worker.steps,
+            *(sum(getattr(pool, kind) for pool in worker.pools) for kind in blocks),
+        ]
         table.add_row(
             Text(worker.name), state, *map(str, numbers), _gate(worker.fill_gate) if worker.fill_gate else ""
         )

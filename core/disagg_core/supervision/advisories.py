@@ -30,6 +30,12 @@ def advisories(workers: Sequence[WorkerStatus]) -> Iterator[Advisory]:
             yield Advisory(
                 reason="IgnoredSettings", message=f"{problem}, so transformers may answer otherwise."
             )
+        if worker.model and worker.model.text_only:
+            problem = "The checkpoint is multimodal, and only its language model is served."
+            yield Advisory(reason="TextOnly", message=f"{problem} A request with an image gets a 400.")
+        if worker.model and worker.model.drafts_off:
+            problem = "spec.gen.speculativeTokens has no effect, because the model's recurrent state"
+            yield Advisory(reason="SpeculationOff", message=f"{problem} cannot take a wrong draft back.")
         if worker.backend == "torch" and worker.backend_note:
             problem = f"{worker.name} serves on the slower torch back end, because {worker.backend_note}"
             yield Advisory(reason="SlowBackend", message=problem)

@@ -157,10 +157,13 @@ class Engine:
 
     def _carry_out(self, output: Output) -> None:
         for read in output.reads:
-            self._ranks.order(Start(read.id, RemoteRead(read.peer, read.pools, read.remote, read.local)))
+            job = RemoteRead(read.peer, read.pools, read.remote, read.local, read.group)
+            self._ranks.order(Start(read.id, job))
         for copy in output.copies:
             keys = [f"{self._fingerprint}-{block_hash.hex()}" for block_hash in copy.hashes]
-            self._ranks.order(Start(copy.id, ConnectorCopy(copy.owner, copy.saving, keys, copy.blocks)))
+            self._ranks.order(
+                Start(copy.id, ConnectorCopy(copy.owner, copy.saving, keys, copy.blocks, copy.group))
+            )
         for transfer_id in output.abandoned:
             self._ranks.order(Abandon(transfer_id))
         self._report(output)
@@ -198,6 +201,7 @@ class Engine:
             "accepted_draft_tokens": counters.accepted_draft_tokens,
             "reads": len(scheduler.reads),
             "blocks": scheduler.pool.counts(),
+            "bounded_blocks": scheduler.bounded.pool.counts() if scheduler.bounded else None,
             "quarantine": scheduler.reads.quarantine(time.monotonic()),
         }
         return self._activity.model_copy(update=current)

@@ -12,9 +12,9 @@ from typing import Protocol
 
 from disagg_worker.model.executor import Executor
 from disagg_worker.plan import LogitsProcessors, Plan
+from disagg_worker.scheduling.limits import STEPS_IN_FLIGHT
 from disagg_worker.scheduling.scheduler import Scheduler
 
-_MOST_IN_FLIGHT = 2
 _MASK_GRACE_SECONDS = 0.005  # that an idle device waits for masks, before their rows sit out
 _LOOK_SECONDS = 0.001
 
@@ -40,7 +40,7 @@ class Pipeline:
         while True:
             if executor.awaits_sampling and executor.in_flight == 1:
                 self._sample()
-            if executor.in_flight == _MOST_IN_FLIGHT or not (plan := self._scheduler.plan(time.monotonic())):
+            if executor.in_flight == STEPS_IN_FLIGHT or not (plan := self._scheduler.plan(time.monotonic())):
                 return
             self._launcher.launch(plan)
 

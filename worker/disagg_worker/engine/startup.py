@@ -78,17 +78,16 @@ def start(settings: WorkerSettings, rank_config: RankConfig, channel: Channel) -
     report("Warming up")
     runner, limits = sized_runner(settings, model, device)
     own = Rank(rank, Executor(runner, channel.wake))
-    [cache] = runner.caches
     pool = None
     transport = Transport()
     if settings.transfers:
         from disagg_worker.transfer.nixl_reads import NixlReads  # Linux only
 
-        own.reads = reads = NixlReads(rank_config.incarnation, rank, cache, channel.wake)
+        own.reads = reads = NixlReads(rank_config.incarnation, rank, runner.caches, channel.wake)
         pool = reads.pool
         transport = reads.transport
     if connector:
-        own.guard = Guard(connector, cache, settings.peer_timeout, channel.wake)
+        own.guard = Guard(connector, runner.caches, settings.peer_timeout, channel.wake)
 
     def joined() -> Joined:
         return Joined(pool, f"{architecture.digest()} {weights.source()}")
@@ -146,6 +145,8 @@ def _describe(
         stop_strings=generation.stop_strings,
         ignored_settings=generation.ignored,
         tokenizer_digest=tokenizer_files.digest,
+        text_only=config.multimodal,
+        drafts_off=bool(settings.speculative_tokens and model.config.recurrence),
     )
 
 

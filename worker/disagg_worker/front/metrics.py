@@ -32,7 +32,7 @@ class _Snapshot(Collector):
             "vllm:spec_decode_num_draft_tokens": ("Tokens drafted.", status.draft_tokens),
             "vllm:spec_decode_num_accepted_tokens": ("Drafts that were right.", status.accepted_draft_tokens),
         }
-        usage = blocks.held / max(1, blocks.total)
+        usage = max(pool.held / max(1, pool.total) for pool in status.pools)
         gauges = {
             "disagg_worker_serving": ("Whether it takes new work.", status.state == "Serving"),
             "disagg_worker_queued_prefill_tokens": (

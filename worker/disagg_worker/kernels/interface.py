@@ -1,6 +1,7 @@
 """What the model needs of a back end."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -14,7 +15,7 @@ from disagg_worker.plan import Ints, LogitsProcessors
 
 @dataclass(slots=True, kw_only=True)
 class Batch:
-    """The rows of a step, laid end to end. Every tensor is int32, and on the device.
+    """The rows of a step, laid end to end, for one KV group. Every tensor is int32, and on the device.
 
     A batch for a CUDA graph is padded with tokens that are in no row. A back end with a partitioner takes the
     rows from `work` alone, so that a graph's launches do not depend on them.
@@ -25,7 +26,10 @@ class Batch:
     cache_indices: Tensor
     """Where each token's KV goes: its block times the block size, plus its offset in the block."""
     tables: Tensor
-    """The block table of every slot, whether or not it has a row."""
+    """The block table of every slot, whether or not it has a row.
+
+    For recurrent state it has two entries: the block that a row starts from, and the one that it writes.
+    """
     slots: Tensor
     """Each row's slot."""
     lengths: Tensor
@@ -54,11 +58,61 @@ class AttentionShape(NamedTuple):
     kv_heads: int
     head_size: int
     dtype: torch.dtype
+    window: int | None = None
+    latent: int | None = None
 
     @property
     def group(self) -> int:
         """The number of query heads that share a KV head."""
         return self.heads // self.kv_heads
+
+
+class AttentionSpec(NamedTuple):
+    scale: float
+    window: int | None = None
+    """A token sees only this many keys, its own among them. The blocks before those may be another's."""
+    sinks: Tensor | None = None
+    """Each head has a float32 score of its own that joins its softmax, and has no value."""
+    latent: int | None = None
+    """The cache has no values, and this many numbers at the start of each key stand for them."""
+
+
+class DeltaShape(NamedTuple):
+    """One rank's gated delta rule."""
+
+    key_heads: int
+    group: int
+    """This many value heads share a key head."""
+    key_size: int
+    value_size: int
+    taps: int
+    """The convolution spans this many tokens."""
+
+    @property
+    def channels(self) -> int:
+        """A key head's numbers for one token are its query, its key and its group's values."""
+        return 2 * self.key_size + self.group * self.value_size
+
+    @property
+    def memory_size(self) -> int:
+        """A key head's state begins with a matrix of [key size, value size] for each of its value heads."""
+        return self.group * self.key_size * self.value_size
+
+    @property
+    def state_size(self) -> int:
+        """The state ends with the last inputs of the convolution, oldest first."""
+        return self.memory_size + (self.taps - 1) * self.channels
+
+
+class DeltaRule(NamedTuple):
+    """A layer's own constants, all in float32."""
+
+    shape: DeltaShape
+    filters: Tensor
+    """Its shape is [taps, key heads * channels], and the last tap is the newest token's."""
+    rates: Tensor
+    """A value head's memory shrinks by exp(-rate * softplus(its step + its bias)) for each token."""
+    biases: Tensor
 
 
 class Partitioner(Protocol):
@@ -88,6 +142,34 @@ class HeadNorm(NamedTuple):
     query: Tensor
     key: Tensor
     eps: float
+    values: bool = False
+    """Whether the values are normed too, with no weight."""
+
+
+class WideNorm(NamedTuple):
+    """An RMSNorm over all of a token's queries, and one over all its keys, of which a rank has a part."""
+
+    weight: Tensor
+    """This is for the rank's queries and then its keys."""
+    queries: int
+    keys: int
+    ranks: int
+    eps: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Activation:
+    """A gated MLP computes gate * sigmoid(slope * gate + cubic * gate**3) * (up + offset)."""
+
+    slope: float = 1.0
+    cubic: float = 0.0
+    offset: float = 0.0
+    limit: float = math.inf
+    """The gate is first held below this, and `up` within this distance of 0."""
+
+
+SILU = Activation()
+GELU_TANH = Activation(slope=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,6 +185,15 @@ class Routing:
     groups: int = 1
     chosen_groups: int = 1
     """A token's experts come from this many groups, those whose best two have the highest sum."""
+
+
+class RouterTerms(NamedTuple):
+    """Each of these has a float32 number for every expert."""
+
+    correction: Tensor | None = None
+    """This is added to the scores to choose the experts, but not to weigh them."""
+    gains: Tensor | None = None
+    """These multiply the weights, after all else."""
 
 
 NOT_HELD = -1
@@ -124,7 +215,8 @@ class Routes(NamedTuple):
     """All ranks together have this many."""
 
 
-Forward = Callable[[Batch], Tensor]
+Forward = Callable[[Sequence[Batch]], Tensor]
+"""A forward pass takes a batch for each KV group."""
 
 
 class Backend(Protocol):
@@ -133,7 +225,7 @@ class Backend(Protocol):
     name: str
 
     def pack_matrix(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
-        """`matrix` is [outputs, inputs], or a stack of those for `grouped_linear`."""
+        """`matrix` is [outputs, inputs], or a stack of those for `grouped_linear` or `linear_by_head`."""
 
     def pack_vector(self, vector: Tensor) -> Tensor:
         """Prepares a norm's weight."""
@@ -143,16 +235,33 @@ class Backend(Protocol):
 
     def linear(self, x: Tensor, weight: Weight) -> Tensor: ...
 
+    def linear_by_head(self, x: Tensor, weight: Weight) -> Tensor:
+        """`x` is [tokens, heads, inputs], and each head has its own matrix."""
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, update: Tensor | None = None) -> Tensor:
         """An `update` is first added to `x`, in place."""
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor: ...
+    def square_sums(self, qkv: Tensor, norm: WideNorm) -> Tensor:
+        """Returns [tokens, queries or keys] in float32, which the ranks then add up."""
+
+    def wide_norm(self, qkv: Tensor, square_sums: Tensor, norm: WideNorm) -> None:
+        """Norms the queries and keys in place."""
+
+    def activate(self, gate_up: Tensor, activation: Activation) -> Tensor: ...
+
+    def gate(self, x: Tensor, gates: Tensor, silu: bool) -> None:
+        """Multiplies `x` in place by the sigmoid, or the SiLU, of a gate for each number or for each row."""
+
+    def add(self, x: Tensor, update: Tensor) -> None:
+        """Adds to `x` in place."""
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        """Replaces `x` with cap * tanh(x / cap)."""
 
     def scale(self, x: Tensor, factor: float) -> None:
         """Multiplies `x` in place."""
 
-    def route(self, logits: Tensor, routing: Routing, correction: Tensor | None, held: range) -> Routes:
-        """A float32 `correction` is added to the scores to choose the experts, but not to weigh them."""
+    def route(self, logits: Tensor, routing: Routing, terms: RouterTerms, held: range) -> Routes: ...
 
     def grouped_linear(self, x: Tensor, weight: Weight, routes: Routes, by_token: bool) -> Tensor:
         """Returns a row for each place, and reads only the experts that have one.
@@ -171,10 +280,25 @@ class Backend(Protocol):
         `qkv` is [tokens, all heads, head size], and `rope` is [positions, cos or sin, head size / 2].
         """
 
-    def partitioner(self, shape: AttentionShape) -> Partitioner | None: ...
+    def write_latent(
+        self, query: Tensor, key: Tensor, cache: Tensor, batch: Batch, rope: Tensor, norm: Tensor, eps: float
+    ) -> None:
+        """Writes each token's one key, which is a latent to be normed and then a part to be rotated.
 
-    def attention(self, query: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
-        """Attends causally. The result has the queries' shape."""
+        That part of each query is rotated too, in place.
+        """
+
+    def partitioner(self, shape: AttentionShape | DeltaShape) -> Partitioner | None: ...
+
+    def attention(self, query: Tensor, cache: Tensor, batch: Batch, spec: AttentionSpec) -> Tensor:
+        """Attends causally. The result is [tokens, heads, value size]."""
+
+    def delta_rule(self, x: Tensor, gates: Tensor, rule: DeltaRule, states: Tensor, batch: Batch) -> Tensor:
+        """Convolves `x`, and runs the gated delta rule over it. A row at position 0 starts from zeros.
+
+        `x` is [tokens, key heads * channels]. `gates` has each value head's strength of writing, and then
+        each one's step. The result is [tokens, value heads, value size].
+        """
 
     def sample(
         self,

@@ -1,15 +1,13 @@
-"""Everything but the weights that decides what a model computes. The rest is refused by name."""
+"""Everything but the weights that decides what a model computes."""
 
 import dataclasses
 import hashlib
 from dataclasses import dataclass
-from typing import Any
 
 from disagg_core.errors import Reason, WorkerError
-from disagg_worker.kernels.interface import Routing
-from disagg_worker.model.rope_scaling import ROPE_TYPES, RopeScaling, read_rope_scaling
+from disagg_worker.kernels.interface import SILU, Activation, DeltaShape, Routing
+from disagg_worker.model.rope_scaling import RopeScaling
 
-MAX_HEAD_SIZE = 256
 _RELEASED_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _ALWAYS_DIGESTED = (
     "vocab_size", "hidden_size", "intermediate_size", "layers", "heads", "kv_heads", "head_size", "norm_eps",
@@ -28,6 +26,10 @@ class Experts:
     """Whether the router has a correction for each expert's score."""
     shared_size: int = 0
     """Every token also goes through an MLP of this intermediate size."""
+    shared_gate: bool = False
+    """Whether that MLP's output is weighed by a sigmoid of its own."""
+    bias: bool = False
+    """Whether the router and the experts have biases."""
 
     def __post_init__(self) -> None:
         if not self.layers:
@@ -42,6 +44,48 @@ class Experts:
             eligible = 0 if rest or group_size < 2 else group_size * routing.chosen_groups
         if not 0 < routing.chosen <= eligible:
             raise WorkerError(Reason.INVALID_MODEL, f"{problem}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Heads:
+    """These take the place of the architecture's own in the layers with a window."""
+
+    kv_heads: int
+    head_size: int
+    rope_theta: float
+    rope_scaling: RopeScaling | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Window:
+    size: int
+    layers: tuple[int, ...]
+    heads: Heads | None = None
+
+    def __post_init__(self) -> None:
+        if self.size < 1:
+            problem = f"config.json: sliding_window is {self.size}, and must be above 0."
+            raise WorkerError(Reason.INVALID_MODEL, problem)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Latent:
+    """All keys and values are projections of one latent, but for a rotated part as wide as the head size."""
+
+    rank: int
+    query_rank: int | None
+    key_size: int
+    value_size: int
+    interleaved: bool
+    """Whether RoPE turns neighbours together, and not a head's halves."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recurrence:
+    """These layers have the gated delta rule in place of attention."""
+
+    layers: tuple[int, ...]
+    shape: DeltaShape
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +116,26 @@ class Architecture:
     update_scale: float = 1.0
     """This multiplies what attention and the MLP add to the residual stream."""
     logits_scale: float = 1.0
+    logits_cap: float | None = None
+    activation: Activation = SILU
+    norm_offset: float = 0.0
+    """This is added to the stored weights of the norms."""
+    wide_norm: bool = False
+    """Whether all of a token's queries are normed as one vector, and all its keys as another."""
+    value_norm: bool = False
+    keys_as_values: bool = False
+    """Whether the layers without a window project their values with the keys' matrix."""
+    sinks: bool = False
+    window: Window | None = None
+    latent: Latent | None = None
+    recurrence: Recurrence | None = None
+
+    def of_layer(self, index: int) -> "Architecture":
+        """Returns one in which every layer is like this one."""
+        window = self.window if self.window and index in self.window.layers else None
+        recurrence = self.recurrence if self.recurrence and index in self.recurrence.layers else None
+        heads = vars(window.heads) if window and window.heads else {}
+        return dataclasses.replace(self, window=window, recurrence=recurrence, **heads)
 
     def digest(self) -> str:
         """This enters the fingerprint, so a field that 0.1.0 lacked counts only where it is set."""
@@ -92,87 +156,3 @@ def _spelled(value: object) -> str:
     fields = [field for field in dataclasses.fields(value) if getattr(value, field.name) != field.default]
     parts = (f"{field.name}={_spelled(getattr(value, field.name))}" for field in fields)
     return f"{type(value).__name__}({', '.join(parts)})"
-
-
-def read_dense(config: Any, max_length: int, *, partial_rope: bool = False) -> Architecture:
-    """Reads what all families' configs share. Only in some does transformers obey a partial RoPE."""
-    heads = config.num_attention_heads
-    kv_heads = config.num_key_value_heads
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    if other := set(_layer_types(config)) - {"full_attention", "sliding_attention"}:
-        raise unsupported(f"layer_types {sorted(other)}")
-    if config.hidden_act not in ("silu", "swish"):
-        raise unsupported(f"hidden_act {config.hidden_act}")
-    if not getattr(config, "is_causal", True):
-        raise unsupported("is_causal: false")
-    _refuse_other_ropes(config)
-    rotary_size = _read_rotary_size(config, head_size, partial_rope)
-    if head_size % 2 or head_size > MAX_HEAD_SIZE:
-        raise unsupported(f"head_dim {head_size}", f"It must be even, and at most {MAX_HEAD_SIZE}.")
-    if heads % kv_heads:
-        raise unsupported(f"num_key_value_heads {kv_heads} with {heads} attention heads")
-    return Architecture(
-        family=config.model_type,
-        vocab_size=config.vocab_size,
-        hidden_size=config.hidden_size,
-        intermediate_size=config.intermediate_size,
-        layers=config.num_hidden_layers,
-        heads=heads,
-        kv_heads=kv_heads,
-        head_size=head_size,
-        norm_eps=config.rms_norm_eps,
-        rope_theta=float(config.rope_parameters["rope_theta"]),
-        rope_scaling=read_rope_scaling(config, max_length),
-        rotary_size=rotary_size,
-        tied_embeddings=config.tie_word_embeddings,
-    )
-
-
-def experts_in_every_layer(config: Any) -> Experts:
-    """Reads Mixtral's keys, which other families use too."""
-    return Experts(
-        count=config.num_local_experts,
-        intermediate_size=config.intermediate_size,
-        layers=tuple(range(config.num_hidden_layers)),
-        routing=Routing(chosen=config.num_experts_per_tok),
-    )
-
-
-def refuse_window(config: Any, max_length: int) -> None:
-    """A window that no sequence can outgrow changes nothing, and is accepted."""
-    window = config.sliding_window
-    if window and window < max_length and "sliding_attention" in _layer_types(config):
-        raise unsupported(f"sliding_window ({window})", f"Set spec.model.maxLength to {window} or less.")
-
-
-def unsupported(feature: str, advice: str = "") -> WorkerError:
-    return WorkerError(Reason.INVALID_MODEL, f"config.json: {feature} is not implemented. {advice}".strip())
-
-
-def _layer_types(config: Any) -> list[str]:
-    return getattr(config, "layer_types", None) or ["sliding_attention"]
-
-
-def _refuse_other_ropes(config: Any) -> None:
-    rope = config.rope_parameters
-    if rope["rope_type"] not in ROPE_TYPES:
-        raise unsupported(f"rope_scaling of type {rope['rope_type']}", f"These are: {', '.join(ROPE_TYPES)}.")
-    for feature in ("rope_interleaved", "dual_chunk_attention_config"):
-        if getattr(config, feature, None):
-            raise unsupported(feature)
-
-
-def _read_rotary_size(config: Any, head_size: int, partial_rope: bool) -> int | None:
-    """Returns None if RoPE turns all of a head's numbers."""
-    rope = config.rope_parameters
-    size = int(head_size * rope.get("partial_rotary_factor", 1))
-    if size != head_size and not (partial_rope and 0 < size < head_size and size % 2 == 0):
-        raise unsupported(f"partial_rotary_factor {rope['partial_rotary_factor']}")
-    factor_lists = ("short_factor", "long_factor") if rope["rope_type"] == "longrope" else ()
-    for name in factor_lists:
-        if len(rope[name]) != size // 2:
-            problem = (
-                f"config.json: {name} has {len(rope[name])} numbers, and a head rotates {size // 2} pairs."
-            )
-            raise WorkerError(Reason.INVALID_MODEL, problem)
-    return None if size == head_size else size

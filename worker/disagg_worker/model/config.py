@@ -8,12 +8,14 @@ from typing import Any
 from transformers import AutoConfig
 
 from disagg_core.errors import Reason, WorkerError
-from disagg_worker.model.architecture import Architecture, unsupported
+from disagg_worker.model.architecture import Architecture
 from disagg_worker.model.files import read_json
 from disagg_worker.model.generation import GenerationSettings, read_generation_settings
 from disagg_worker.model.models import FAMILIES
 from disagg_worker.model.models.family import Family
-from disagg_worker.model.overrides import Json, with_overrides
+from disagg_worker.model.models.reading import FULL, for_layer_type, unsupported
+from disagg_worker.model.multimodal import MULTIMODAL, is_multimodal, language_config
+from disagg_worker.model.overrides import Json, unwrapped, with_overrides
 from disagg_worker.model.rope_scaling import check_rope_numbers, longest_sequence
 
 
@@ -23,22 +25,24 @@ class ModelConfig:
     max_length: int
     stored_dtype: str
     generation: GenerationSettings
+    multimodal: bool
 
 
 def read_config(folder: Path, max_length: int | None = None, overrides: Json | None = None) -> ModelConfig:
     raw = read_json(folder / "config.json")
-    if overrides:
-        _family(raw)  # refuses a model_type that transformers may not know
-        raw = with_overrides(raw, overrides, AutoConfig.for_model(raw["model_type"]).to_dict())
-    family = _family(raw)
-    if quantization := raw.get("quantization_config"):
-        method = quantization.get("quant_method", "unnamed")
-        raise unsupported(f"quantization_config ({method})", "Use the unquantised model.")
+    multimodal = is_multimodal(raw)
     try:
+        raw = language_config(raw) if multimodal else raw
+        if overrides:
+            _family(raw)  # refuses a model_type that transformers may not know
+            raw = with_overrides(raw, unwrapped(overrides) if multimodal else overrides)
+        family = _family(raw)
+        if quantization := raw.get("quantization_config"):
+            method = quantization.get("quant_method", "unnamed")
+            raise unsupported(f"quantization_config ({method})", "Use the unquantised model.")
         config = AutoConfig.for_model(**raw)  # for each family's defaults and older spellings
         config.standardize_rope_params()  # as its model does, which lets a top-level original length count
-        check_rope_numbers(config)
-        max_length = _max_length(config, max_length)
+        max_length = _max_length(for_layer_type(config, FULL), max_length)
         architecture = family.read(config, max_length)
     except WorkerError:
         raise
@@ -47,10 +51,11 @@ def read_config(folder: Path, max_length: int | None = None, overrides: Json | N
         raise WorkerError(Reason.INVALID_MODEL, f"{source} is not valid: {error}") from error
     generation = read_generation_settings(folder, raw, config.eos_token_id)
     dtype = str(config.dtype).removeprefix("torch.")
-    return ModelConfig(architecture, max_length, dtype, generation)
+    return ModelConfig(architecture, max_length, dtype, generation, multimodal)
 
 
 def _max_length(config: Any, asked: int | None) -> int:
+    check_rope_numbers(config)
     longest = longest_sequence(config)
     if asked and asked > longest:
         problem = (
@@ -68,6 +73,8 @@ def _family(raw: dict[str, Any]) -> Family:
     named = raw.get("architectures") or [family.class_name if family else f"model_type {model_type}"]
     stems = "|".join(each.class_name.removesuffix("ForCausalLM") for each in FAMILIES.values())
     if family is None or not re.fullmatch(f"({stems})(ForCausalLM|Model)", str(named[0]), re.IGNORECASE):
-        served = ", ".join(each.class_name for each in FAMILIES.values())
-        raise unsupported(f"the architecture {named[0]} ({model_type})", f"Use {served}.")
+        served = ", ".join(sorted([*FAMILIES, *MULTIMODAL]))
+        raise unsupported(
+            f"the architecture {named[0]} ({model_type})", f"These types generate text: {served}."
+        )
     return family

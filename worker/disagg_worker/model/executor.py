@@ -28,7 +28,7 @@ class Executor:
         self._waiting = ThreadPoolExecutor(1, "results", initializer=self._choose_device)
         self._unsampled: Future[Forwarded] | None = None
         self._results: deque[Future[StepResult]] = deque()
-        self._next_load: list[Callable[[], Batch]] = []  # of the step after the last that was sampled
+        self._next_load: list[Callable[[], list[Batch]]] = []  # of the step after the last that was sampled
         self._began = 0.0
 
     @property
@@ -89,7 +89,10 @@ class Executor:
         return result
 
     def _finish_on_cpu(
-        self, forwarded: Future[Forwarded], processors: LogitsProcessors, next_load: list[Callable[[], Batch]]
+        self,
+        forwarded: Future[Forwarded],
+        processors: LogitsProcessors,
+        next_load: list[Callable[[], list[Batch]]],
     ) -> StepResult:
         """Loads the next step first, since the result wakes the engine, which then holds the interpreter."""
         result = self.runner.sample(forwarded.result(), processors).result()

@@ -49,7 +49,7 @@ class _Graph:
 
 class ForwardGraphs:
     def __init__(
-        self, capture: Capture, forward: Forward, inputs: Inputs, hidden: Tensor, max_rows: int
+        self, capture: Capture, forward: Forward, inputs: list[Inputs], hidden: Tensor, max_rows: int
     ) -> None:
         """`hidden` takes every graph's result, and so sets the most tokens that one may have."""
         self._hidden = hidden
@@ -58,8 +58,10 @@ class ForwardGraphs:
         no_rows = Layout(*np.zeros((len(Layout._fields), 0), np.int64))
         for decode_only, sizes in self._sizes.items():
             for size in reversed(sizes):  # the smaller ones reuse the largest one's memory
-                batch = inputs.load(inputs.pack(no_rows, size)._replace(decode_only=decode_only))
-                work = functools.partial(_forward_into, hidden[:size], forward, batch)
+                batches = [
+                    each.load(each.pack(no_rows, size)._replace(decode_only=decode_only)) for each in inputs
+                ]
+                work = functools.partial(_forward_into, hidden[:size], forward, batches)
                 self._replays[decode_only, size] = capture(work)
 
     def padded_size(self, layout: Layout) -> int | None:
@@ -83,5 +85,5 @@ def graph_sizes(largest: int) -> list[int]:
     return sizes
 
 
-def _forward_into(hidden: Tensor, forward: Forward, batch: Batch) -> None:
-    hidden.copy_(forward(batch))
+def _forward_into(hidden: Tensor, forward: Forward, batches: list[Batch]) -> None:
+    hidden.copy_(forward(batches))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from disagg_worker.kernels.interface import Batch, Partitioner, Rows
 from disagg_worker.kernels.upload import staged
-from disagg_worker.model.slots import Slots
+from disagg_worker.model.slots import BlockTables
 from disagg_worker.plan import LAST_SAMPLE, Ints, Plan
 
 _ALIGNMENT = 4  # numbers. Triton compiles a kernel again for an array that is not aligned to 16 bytes.
@@ -51,22 +51,24 @@ class PackedBatch(NamedTuple):
 
 
 class Inputs:
-    """Batches of the same size are at the same addresses, as a graph or a recording needs."""
+    """Each KV group has its own. Batches of the same size are at the same addresses, as a replay needs."""
 
     def __init__(
         self,
-        slots: Slots,
-        max_rows: int,
+        tables: BlockTables,
+        last_samples: Tensor,
         max_tokens: int,
-        block_size: int,
         partitioner: Partitioner | None,
         padding_block: int,
     ) -> None:
-        self._slots = slots
-        self._block_size = block_size
+        self.tables = tables
+        self.padding_block = padding_block
+        """Padding and trial steps write to this block, which the scheduler does not know of."""
+        self._last_samples = last_samples
+        self._block_size = tables.block_size
         self._partitioner = partitioner
-        self._padding_index = padding_block * block_size
-        self._device = slots.tables.device
+        self._device = last_samples.device
+        max_rows = len(last_samples)
         size = _parts(max_tokens, partitioner.capacity(max_tokens) if partitioner else 0, max_rows)[-1].stop
         self._buffer = torch.zeros(size, dtype=torch.int32, device=self._device)
         self._views = functools.lru_cache(_KEPT_SIZES)(functools.partial(_views, self._buffer))
@@ -77,8 +79,8 @@ class Inputs:
         starts = np.zeros(len(layout.slots) + 1, np.int64)
         layout.counts.cumsum(out=starts[1:])
         table_indices, offsets = np.divmod(layout.positions, self._block_size)
-        cache_indices = np.full(tokens, self._padding_index)
-        blocks = self._slots.host_tables[layout.token_slots, table_indices]
+        cache_indices = np.full(tokens, self.padding_block * self._block_size)
+        blocks = self.tables.on_host[layout.token_slots, table_indices]
         cache_indices[: len(blocks)] = blocks * self._block_size + offsets
         lengths = layout.positions[starts[1:] - 1] + 1
         rows = Rows(layout.slots, layout.counts, lengths, layout.decode_only)
@@ -107,13 +109,13 @@ class Inputs:
             packed.tokens, packed.work, packed.rows
         )
         whole.copy_(packed.numbers, non_blocking=True)
-        last_samples = self._slots.last_samples.index_select(0, token_slots)
+        last_samples = self._last_samples.index_select(0, token_slots)
         torch.where(tokens == LAST_SAMPLE, last_samples, tokens, out=tokens)
         return Batch(
             tokens=tokens,
             positions=positions,
             cache_indices=cache_indices,
-            tables=self._slots.tables,
+            tables=self.tables.on_device,
             slots=slots,
             lengths=lengths,
             starts=starts,

@@ -1,6 +1,7 @@
 """The ways in which a config stretches RoPE beyond the length that its model was trained on."""
 
 import dataclasses
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -39,7 +40,14 @@ class LongRopeScaling:
     amplitude: float
 
 
-RopeScaling = LinearScaling | Llama3Scaling | YarnScaling | LongRopeScaling
+@dataclass(frozen=True, kw_only=True)
+class ProportionalScaling:
+    factor: float
+    share: float
+    """Only this share of the pairs turns, at the frequencies that they would have if all did."""
+
+
+RopeScaling = LinearScaling | Llama3Scaling | YarnScaling | LongRopeScaling | ProportionalScaling
 _STRETCH = ("factor", "original_max_position_embeddings")
 ROPE_TYPES = {
     "default": (),
@@ -47,6 +55,7 @@ ROPE_TYPES = {
     "llama3": (*_STRETCH, "low_freq_factor", "high_freq_factor"),
     "yarn": (*_STRETCH, "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
     "longrope": (*_STRETCH, "attention_factor", "short_factor", "long_factor"),
+    "proportional": ("factor",),
 }
 """These are the types that are served, each with its keys."""
 
@@ -62,6 +71,9 @@ def read_rope_scaling(config: Any, max_length: int) -> RopeScaling | None:
             return _yarn(rope, _factor(config))
         case "longrope":
             return _long_rope(rope, _factor(config), max_length)
+        case "proportional":
+            share = float(rope.get("partial_rotary_factor", 1))
+            return ProportionalScaling(factor=float(rope.get("factor", 1)), share=share)
     return None
 
 
@@ -72,7 +84,7 @@ def check_rope_numbers(config: Any) -> None:
     match rope["rope_type"]:
         case "linear" | "llama3":
             names += ROPE_TYPES[rope["rope_type"]]
-        case "yarn" | "longrope":
+        case "yarn" | "longrope" | "proportional":
             names += [name for name in _STRETCH if rope.get(name) is not None]
     numbers = {name: rope[name] for name in names}
     numbers["max_position_embeddings"] = config.max_position_embeddings
@@ -98,10 +110,12 @@ def _factor(config: Any) -> float:
     return float(factor)
 
 
-def _yarn(rope: dict[str, Any], factor: float) -> YarnScaling:
-    def gain(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(1, factor))
+def yarn_gain(factor: float, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(max(1, factor))
 
+
+def _yarn(rope: dict[str, Any], factor: float) -> YarnScaling:
+    gain = functools.partial(yarn_gain, factor)
     is_ratio = rope.get("mscale") and rope.get("mscale_all_dim")
     amplitude = gain(rope["mscale"]) / gain(rope["mscale_all_dim"]) if is_ratio else gain(1)
     return YarnScaling(

@@ -5,6 +5,7 @@ CPU each returns when its work is done. On a GPU it only queues that work, and w
 """
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,8 +17,9 @@ from disagg_worker.kernels.kv_cache import KVCache
 from disagg_worker.kernels.upload import staged, upload
 from disagg_worker.model.graphs import MOST_GRAPH_TOKENS, Capture, ForwardGraphs
 from disagg_worker.model.inputs import Inputs, Layout, PackedBatch
+from disagg_worker.model.kv_groups import LayerGroup
 from disagg_worker.model.sampler import Draws, Samples, TopLogprobs, sample, score
-from disagg_worker.model.slots import Slots
+from disagg_worker.model.slots import BlockTables, Slots
 from disagg_worker.model.transformer import Transformer
 from disagg_worker.plan import Ints, LogitsProcessors, Logprobs, Plan, StepResult
 
@@ -29,7 +31,7 @@ _SAMPLED_BYTES = 128 * 2**20
 @dataclass(slots=True, kw_only=True)
 class Prepared:
     plan: Plan
-    batch: PackedBatch
+    batches: list[PackedBatch]
     replays_graph: bool
     logits_indices: Ints
     """The tokens of the step after which it samples."""
@@ -69,30 +71,32 @@ class Runner:
     def __init__(
         self,
         model: Transformer,
-        blocks: int,
+        blocks: Sequence[int],
         block_size: int,
         max_rows: int,
         max_tokens: int,
         capture: Capture | None = None,
     ) -> None:
+        """`blocks` has the size of each KV group's pool."""
         self.model = model
         self.block_size = block_size
         self.max_rows = max_rows = min(max_rows, max_tokens)
         self.sampled_at_once = _SAMPLED_BYTES // (model.config.vocab_size * model.dtype.itemsize)
-        self.padding_block = blocks
-        """Padding and trial steps write to this block, which the scheduler does not know of."""
-        whole = [KVCache.allocate(group, blocks + 1, block_size, model.device) for group in model.kv_groups]
-        self.caches = [KVCache(cache.group, cache.data[:blocks]) for cache in whole]
-        self._layer_caches = {layer: view for cache in whole for layer, view in cache.by_layer().items()}
-        self._slots = Slots(max_rows, -(-model.max_length // block_size), model.device)
-        partitioner = model.backend.partitioner(model.attention_shape)
-        self._inputs = Inputs(self._slots, max_rows, max_tokens, block_size, partitioner, self.padding_block)
+        self._slots = Slots(max_rows, model.device)
+        self.caches: list[KVCache] = []
+        self.inputs: list[Inputs] = []
+        self._layer_caches: dict[int, Tensor] = {}
+        for group, count in zip(model.groups, blocks, strict=True):
+            self._add_group(group, count, max_tokens)
         self._forward = model.backend.replayable(functools.partial(model.forward, caches=self._layer_caches))
         self._graphs = self._capture(capture, min(max_tokens, MOST_GRAPH_TOKENS)) if capture else None
 
     def prepare(self, plan: Plan) -> Prepared:
         """Steps must be prepared in the order in which they are to run."""
-        self._slots.update_host(plan)
+        for slot, settings in plan.joined:
+            self._slots.join(slot, settings)
+        for inputs, new_blocks in zip(self.inputs, plan.new_blocks, strict=True):
+            inputs.tables.update_host(new_blocks)
         layout = Layout.of(plan)
         # A row samples after its last tokens.
         unsampled = (plan.counts - plan.samples).cumsum().repeat(plan.samples)
@@ -101,7 +105,7 @@ class Runner:
         size = self._graphs.padded_size(layout) if self._graphs else None
         return Prepared(
             plan=plan,
-            batch=self._inputs.pack(layout, size),
+            batches=[inputs.pack(layout, size) for inputs in self.inputs],
             replays_graph=size is not None,
             logits_indices=indices,
             sample_slots=staged(slots, self.model.device),
@@ -109,17 +113,20 @@ class Runner:
             score_alternatives=self._slots.alternatives(layout.token_slots[plan.scored[:, 0]]),
         )
 
-    def load(self, step: Prepared) -> Batch:
+    def load(self, step: Prepared) -> list[Batch]:
         """The step before must have been sampled."""
-        self._slots.update_device(step.plan)
-        return self._inputs.load(step.batch)
+        batches = []
+        for inputs, new_blocks, packed in zip(self.inputs, step.plan.new_blocks, step.batches, strict=True):
+            inputs.tables.update_device(new_blocks)
+            batches.append(inputs.load(packed))
+        return batches
 
     @torch.inference_mode()
-    def forward(self, step: Prepared, batch: Batch) -> Forwarded:
+    def forward(self, step: Prepared, batches: list[Batch]) -> Forwarded:
         if self._graphs and step.replays_graph:
-            hidden = self._graphs.replay(step.batch)[: len(step.plan.tokens)]
+            hidden = self._graphs.replay(step.batches[0])[: len(step.plan.tokens)]
         else:
-            hidden = self._forward(batch)
+            hidden = self._forward(batches)
         scores = self._score(hidden, step.plan.scored, step.score_alternatives or 0)
         indices = step.logits_indices[: self.sampled_at_once]
         logits = self._logits(hidden, indices) if len(indices) else None
@@ -151,6 +158,18 @@ class Runner:
         """Makes every block safe to attend to without a prefill. Fresh memory may hold a NaN."""
         for cache in self._layer_caches.values():
             cache.copy_(torch.randn_like(cache[0]))
+
+    def _add_group(self, group: LayerGroup, blocks: int, max_tokens: int) -> None:
+        model = self.model
+        with_padding = KVCache.allocate(group.kv, blocks + 1, self.block_size, model.device)
+        self.caches.append(KVCache(group.kv, with_padding.data[:blocks]))
+        self._layer_caches |= with_padding.by_layer()
+        if group.kv.kind == "state":  # each of its table's two entries stands for the whole sequence
+            tables = BlockTables(self.max_rows, 2 * model.max_length, model.max_length, model.device)
+        else:
+            tables = BlockTables(self.max_rows, model.max_length, self.block_size, model.device)
+        partitioner = model.backend.partitioner(group.shape) if group.shape else None
+        self.inputs.append(Inputs(tables, self._slots.last_samples, max_tokens, partitioner, blocks))
 
     def _draw(self, logits: Tensor, draws: Draws, processors: LogitsProcessors, first: int) -> Samples:
         """The logits are those of the step's samples from `first` on."""
@@ -196,7 +215,7 @@ class Runner:
     def _capture(self, capture: Capture, tokens: int) -> ForwardGraphs:
         model = self.model
         hidden = torch.empty(tokens, model.config.hidden_size, dtype=model.dtype, device=model.device)
-        return ForwardGraphs(capture, self._forward, self._inputs, hidden, self.max_rows)
+        return ForwardGraphs(capture, self._forward, self.inputs, hidden, self.max_rows)
 
 
 def _joined(parts: list[TopLogprobs]) -> TopLogprobs | None:

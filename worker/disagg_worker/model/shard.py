@@ -27,14 +27,17 @@ class Shard:
 
     def check(self, config: Architecture, field: str) -> None:
         heads = config.heads
-        kv_heads = config.kv_heads
-        sizes = [
-            n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)
-        ]
+        kv_heads = sorted({config.of_layer(index).kv_heads for index in range(config.layers)})
+        counts = [f"{heads} attention heads", *(f"{count} KV heads" for count in kv_heads)]
+        sizes = [n for n in range(1, heads + 1) if heads % n == 0]
+        sizes = [n for n in sizes if all(count % n == 0 or n % count == 0 for count in kv_heads)]
+        if recurrence := config.recurrence:
+            counts.append(f"{recurrence.shape.key_heads} linear key heads")
+            sizes = [n for n in sizes if recurrence.shape.key_heads % n == 0]
         if self.ranks not in sizes:
             problem = (
-                f"{field} is {self.ranks}, which does not divide the model's {heads} attention heads and "
-                f"{kv_heads} KV heads. These sizes do: {', '.join(map(str, sizes))}."
+                f"{field} is {self.ranks}, which does not divide the model's {' and '.join(counts)}. "
+                f"These sizes do: {', '.join(map(str, sizes))}."
             )
             raise WorkerError(Reason.INVALID_SPEC, problem)
 

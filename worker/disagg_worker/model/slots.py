@@ -5,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 
 from disagg_worker.kernels.upload import upload
-from disagg_worker.plan import Ints, Plan, SamplerSettings
+from disagg_worker.plan import Ints, SamplerSettings
 
 _NO_LOGPROBS = -1
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
@@ -14,15 +14,28 @@ _ROUNDS = [
 ]
 
 
+class BlockTables:
+    """The host's copy changes when a step is launched, and the device's when that step runs."""
+
+    def __init__(self, slots: int, max_length: int, block_size: int, device: torch.device) -> None:
+        self.block_size = block_size
+        self.on_host = np.zeros((slots, -(-max_length // block_size)), np.int32)
+        self.on_device = torch.zeros(self.on_host.shape, dtype=torch.int32, device=device)
+
+    def update_host(self, new_blocks: Ints) -> None:
+        slots, indices, blocks = new_blocks.T
+        self.on_host[slots, indices] = blocks
+
+    def update_device(self, new_blocks: Ints) -> None:
+        if len(new_blocks):
+            slots, indices, blocks = upload(new_blocks, self.on_device.device).unbind(1)
+            self.on_device.index_put_((slots, indices), blocks.int())
+
+
 class Slots:
-    """The host's arrays change when a step is launched, and the device's when that step runs.
+    """A slot needs no clearing when its sequence leaves, since the next one writes all that it reads."""
 
-    A slot needs no clearing when its sequence leaves, since the next one writes all that it reads.
-    """
-
-    def __init__(self, count: int, table_length: int, device: torch.device) -> None:
-        self.tables = torch.zeros(count, table_length, dtype=torch.int32, device=device)
-        self.host_tables = np.zeros((count, table_length), np.int32)
+    def __init__(self, count: int, device: torch.device) -> None:
         self.last_samples = torch.zeros(count, dtype=torch.int32, device=device)
         self.settings = np.zeros((count, 4), np.float32)
         """Each slot's temperature, min_p, top_p and top_k."""
@@ -34,17 +47,6 @@ class Slots:
         seed, choice = np.array([[settings.seed], [settings.choice]], np.int64).view(np.uint64)
         self._seeds[slot] = _mixed(_mixed(seed) + choice)[0]
         self._logprobs[slot] = _NO_LOGPROBS if settings.logprobs is None else settings.logprobs
-
-    def update_host(self, plan: Plan) -> None:
-        for slot, settings in plan.joined:
-            self.join(slot, settings)
-        slots, indices, blocks = plan.new_blocks.T
-        self.host_tables[slots, indices] = blocks
-
-    def update_device(self, plan: Plan) -> None:
-        if len(plan.new_blocks):
-            slots, indices, blocks = upload(plan.new_blocks, self.tables.device).unbind(1)
-            self.tables.index_put_((slots, indices), blocks.int())
 
     def keys(self, slots: Ints, positions: Ints) -> NDArray[np.int32]:
         """Returns the two words of randomness for a draw, which mix its seed, choice and position."""

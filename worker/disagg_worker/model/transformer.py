@@ -1,17 +1,20 @@
 """A decoder of any family: its embedding, its layers, the final norm and the head."""
 
-from collections.abc import Callable, Mapping
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor
 
-from disagg_worker.kernels.interface import AttentionShape, Backend, Batch
-from disagg_worker.kernels.kv_cache import KVGroup
+from disagg_worker.kernels.interface import Backend, Batch
 from disagg_worker.model.architecture import Architecture
+from disagg_worker.model.kv_groups import layer_groups
 from disagg_worker.model.layers.context import Context
 from disagg_worker.model.layers.linear import VocabularyParallelEmbedding
 from disagg_worker.model.layers.norm import RMSNorm, Scale
 from disagg_worker.model.layers.rope import rope_table
 from disagg_worker.model.models import FAMILIES
+from disagg_worker.model.multimodal import OTHER_WEIGHTS
 from disagg_worker.model.shard import Shard
 from disagg_worker.model.weights import Weights
 
@@ -32,24 +35,14 @@ class Transformer:
         self.shard = shard or Shard()
         self.device = weights.device
         self.dtype = weights.dtype
-        self.kv_groups = [
-            KVGroup(
-                layers=tuple(range(config.layers)),
-                heads=self.shard.kv_heads(config.kv_heads),
-                head_size=config.head_size,
-                dtype=self.dtype,
-            )
-        ]
-        self.attention_shape = AttentionShape(
-            heads=len(self.shard.part(config.heads)),
-            kv_heads=len(self.shard.kv_heads(config.kv_heads)),
-            head_size=config.head_size,
-            dtype=self.dtype,
-        )
+        self.groups = layer_groups(config, self.shard, self.dtype)
+        self._group_of = {
+            layer: index for index, group in enumerate(self.groups) for layer in group.kv.layers
+        }
         context = Context(config, weights, backend, self.shard)
-        rope = rope_table(config, max_length).to(self.device)
+        rope_of = functools.cache(lambda kind: rope_table(kind, max_length).to(self.device))
         # Of tied weights a checkpoint may store either, or both.
-        stored = [name for name in ("model.embed_tokens", "lm_head") if f"{name}.weight" in weights]
+        stored = [name for name in ("model.embed_tokens", "lm_head") if weights.shape(f"{name}.weight")]
         tied = config.tied_embeddings and len(stored) < 2
         self._embedding = VocabularyParallelEmbedding(
             context, stored[0] if tied and stored else "model.embed_tokens"
@@ -58,25 +51,31 @@ class Transformer:
         family = FAMILIES[config.family]
         self._layers = []
         for index in range(config.layers):
-            self._layers.append(family.layer(context, index, rope))
+            kind = config.of_layer(index)
+            self._layers.append(family.layer(dataclasses.replace(context, config=kind), index, rope_of(kind)))
             on_layer(index + 1)
-        self._norm = RMSNorm(context, "model.norm", config.hidden_size)
+        self._norm = RMSNorm.stored(context, "model.norm")
         self._head = self._embedding if tied else VocabularyParallelEmbedding(context, "lm_head")
         self._scaled_for_logits = Scale(context, config.logits_scale)
         if family.has_draft_layers:
-            weights.leave(rf"model\.layers\.{config.layers}\..*")
+            weights.leave(rf"model\.(layers\.{config.layers}|mtp)\..*")
+        weights.leave(OTHER_WEIGHTS)
         weights.check_all_taken()
 
-    def forward(self, batch: Batch, caches: Mapping[int, Tensor]) -> Tensor:
+    def forward(self, batches: Sequence[Batch], caches: Mapping[int, Tensor]) -> Tensor:
         """Returns the final hidden state of every token. `caches` has each layer's view of the KV cache.
 
         Its last collective follows its last write, so once any rank has finished, all ranks' KV is in place.
         """
-        residual = self._scaled_embedding(self._embedding.embed(batch.tokens))
+        residual = self._scaled_embedding(self._embedding.embed(batches[0].tokens))
         update = None
         for index, layer in enumerate(self._layers):
-            update = layer(residual, update, batch, caches[index])
+            update = layer(residual, update, batches[self._group_of[index]], caches[index])
         return self._scaled_for_logits(self._norm(residual, update))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._head.logits(hidden)
+        """Every rank must call this, and only rank 0 gets the whole vocabulary."""
+        logits = self._head.logits(hidden)
+        if self.config.logits_cap:
+            self.backend.soft_cap(logits, self.config.logits_cap)
+        return self.shard.join(logits, self.config.vocab_size)

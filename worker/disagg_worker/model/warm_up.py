@@ -20,9 +20,12 @@ def warm_up(runner: Runner, tokens: int, samples: int) -> None:
 
 
 def _trial(runner: Runner, counts: Ints, samples: int) -> Plan:
-    """Every row is in slot 0, and writes to the padding block."""
+    """Every row is in slot 0, and writes to the padding blocks."""
     zeros = np.zeros_like(counts)
-    table = [(0, index, runner.padding_block) for index in range(-(-counts.max() // runner.block_size))]
+    tables = [
+        [(0, index, inputs.padding_block) for index in range(inputs.tables.on_host.shape[1])]
+        for inputs in runner.inputs
+    ]
     return Plan(
         slots=zeros,
         starts=zeros,
@@ -30,6 +33,6 @@ def _trial(runner: Runner, counts: Ints, samples: int) -> Plan:
         samples=(samples - (counts.cumsum() - counts)).clip(0, counts),
         tokens=np.zeros(counts.sum(), np.int64),
         joined=[(0, _COSTLIEST)],
-        new_blocks=np.array(table, np.int64),
+        new_blocks=[np.array(table, np.int64) for table in tables],
         scored=np.zeros((0, 2), np.int64),
     )

@@ -19,7 +19,8 @@ class Weights(Protocol):
     dtype: torch.dtype
     device: torch.device
 
-    def __contains__(self, name: str) -> bool: ...
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        """Returns None if no such tensor is stored."""
 
     def take(self, name: str, *shape: int, part: Part = (), dtype: torch.dtype | None = None) -> Tensor:
         """`shape` is the whole tensor's. The result has the model's dtype, unless another is given."""
@@ -48,19 +49,23 @@ class StoredWeights:
             except SafetensorError as error:
                 raise WorkerError(Reason.INVALID_MODEL, f"{path.name} is damaged: {error}") from error
             self._files |= {_full_name(name): (file, name) for name in file.keys()}  # noqa: SIM118
+        self._untaken = set(self._files)
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._files
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        if name not in self._files:
+            return None
+        file, stored_name = self._files[name]
+        return tuple(file.get_slice(stored_name).get_shape())
 
     def take(self, name: str, *shape: int, part: Part = (), dtype: torch.dtype | None = None) -> Tensor:
         if name not in self._files:
             raise WorkerError(Reason.INVALID_MODEL, f"The weights have no {name}.")
-        file, stored_name = self._files.pop(name)
-        stored = file.get_slice(stored_name)
-        if (found := tuple(stored.get_shape())) != shape:
+        if (found := self.shape(name)) != shape:
             problem = f"{name} has the shape {found}, and config.json implies {shape}."
             raise WorkerError(Reason.INVALID_MODEL, problem)
-        tensor: Tensor = stored[part or slice(None)]
+        self._untaken.discard(name)
+        file, stored_name = self._files[name]
+        tensor: Tensor = file.get_slice(stored_name)[part or slice(None)]
         if not tensor.is_floating_point() or tensor.itemsize < 2:
             problem = f"{name} is stored as {tensor.dtype}, and quantisation is not implemented."
             raise WorkerError(Reason.INVALID_MODEL, problem)
@@ -68,12 +73,12 @@ class StoredWeights:
         return tensor.to(self.device, dtype or self.dtype, copy=True, memory_format=torch.contiguous_format)
 
     def leave(self, pattern: str) -> None:
-        for name in list(filter(re.compile(pattern).fullmatch, self._files)):
-            del self._files[name]
+        self._untaken -= {name for name in self._untaken if re.fullmatch(pattern, name)}
 
     def check_all_taken(self) -> None:
         """A weight that nothing uses stands for a feature that would silently be left out."""
-        if left := [name for name in self._files if not name.endswith("rotary_emb.inv_freq")]:
+        self._files.clear()  # which closes them
+        if left := sorted(name for name in self._untaken if not name.endswith("rotary_emb.inv_freq")):
             problem = (
                 f"The weights have {len(left)} tensors that config.json does not explain, such as {left[0]}."
             )
@@ -99,7 +104,8 @@ def _version(path: Path) -> tuple[object, ...]:
 
 
 def _full_name(name: str) -> str:
-    """A checkpoint that was saved without its head's class has no prefix."""
+    """A multimodal checkpoint has a longer prefix, and one saved without its head's class has none."""
+    name = re.sub(r"^(model\.)?language_model\.", "", name)
     return name if name.startswith(("model.", "lm_head.")) else f"model.{name}"
 
 
@@ -110,12 +116,12 @@ class RandomWeights:
         self.dtype = dtype
         self.device = device
 
-    def __contains__(self, name: str) -> bool:
-        return False
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        return None
 
     def take(self, name: str, *shape: int, part: Part = (), dtype: torch.dtype | None = None) -> Tensor:
         if name.endswith("norm.weight"):
-            return torch.ones(shape, dtype=self.dtype, device=self.device)
+            return torch.ones(shape, dtype=dtype or self.dtype, device=self.device)[part]
         generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
         noise = torch.randn(shape, generator=generator, device=self.device)
         return noise[part].mul(1.5 * shape[-1] ** -0.5).to(dtype or self.dtype)

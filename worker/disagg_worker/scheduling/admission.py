@@ -3,6 +3,9 @@
 from disagg_core.deadline import ProgressDeadline
 from disagg_core.errors import Code
 from disagg_core.wire import Subscribe
+from disagg_worker.plan import MAIN
+from disagg_worker.scheduling.bounded.holding import Checkpoint
+from disagg_worker.scheduling.copies import Copy
 from disagg_worker.scheduling.sequence import ADMITTED, Generation, Prefill, Sequence, State
 from disagg_worker.scheduling.table import SequenceTable
 
@@ -22,14 +25,28 @@ class Admission:
         else:
             self._starved.stop()
 
-    def loaded(self, sequence: Sequence, blocks: int, now: float) -> None:
-        """A connector has filled this many blocks. The rest is read from CTX, or computed."""
+    def loaded(self, sequence: Sequence, load: Copy, now: float) -> None:
+        """A connector has filled some blocks. The rest is read from CTX, or computed.
+
+        A prefill with a bounded group can use main blocks only if a second load finds their checkpoint.
+        """
         table = self._table
-        tokens = blocks * table.limits.block_size
-        sequence.computed_tokens += tokens
-        sequence.saved_blocks += blocks
-        table.counters.loaded_tokens += tokens
-        table.publish(sequence)
+        size = table.limits.block_size
+        holding = table.holding(sequence)
+        if load.group == MAIN:
+            sequence.saved_blocks += load.filled
+        end = sequence.saved_blocks
+        if load.group == MAIN and load.filled and holding and not holding.receives:
+            targets = holding.targets(end * size)
+            checkpoint = Checkpoint(sequence.hashes[end - len(targets) : end], targets)
+            table.output.copies.append(table.copies.start_bounded(sequence, checkpoint, saving=False))
+            return
+        if holding and load.group != MAIN and load.filled < len(load.blocks):
+            holding.branch_at(end)
+        else:
+            table.counters.loaded_tokens += end * size - sequence.computed_tokens
+            sequence.computed_tokens = end * size
+            table.publish(sequence)
         self._begin(sequence, now)
 
     def _admit_in_order(self, now: float) -> bool:
@@ -44,22 +61,29 @@ class Admission:
             if not table.slots.free:
                 return False
             hashes = sequence.block_hashes(size)[: sequence.reusable_tokens // size]
-            prefix = table.pool.find(hashes)
+            cached = table.pool.find(hashes)
+            resumed = table.bounded.resumable(hashes[: len(cached)]) if table.bounded else len(cached)
+            receives = sequence.reads_after(resumed * size)
+            prefix = cached if receives else cached[:resumed]
             if not table.hooks.holds_steps:  # or else the producer might never run
                 sequence.awaited_hash = table.pending_prefixes.worth_awaiting(hashes[len(prefix) :])
                 if sequence.awaited_hash:
                     continue
             count = table.limits.blocks_for(len(sequence.tokens))
             headroom += sequence.may_outgrow(count * size)
-            blocks = table.pool.reserve(count, prefix, spare=headroom if table.admitted else 0)
-            if blocks is None:
+            spare = headroom if table.admitted else 0
+            if not table.pool.has_room(count, prefix, spare):
                 return False
-            self._occupy(sequence, blocks, len(prefix), now)
+            if table.bounded and not table.bounded.reserve(
+                sequence, resumed=resumed, shared=len(cached), receives=receives, growing=spare
+            ):
+                return False
+            sequence.blocks = table.pool.reserve(count, prefix) or []
+            self._occupy(sequence, len(prefix), now)
         return True
 
-    def _occupy(self, sequence: Sequence, blocks: list[int], cached_blocks: int, now: float) -> None:
+    def _occupy(self, sequence: Sequence, cached_blocks: int, now: float) -> None:
         table = self._table
-        sequence.blocks = blocks
         sequence.published_blocks = cached_blocks
         sequence.deadline = None
         sequence.computed_tokens = cached_blocks * table.limits.block_size
@@ -69,7 +93,9 @@ class Admission:
             table.counters.prompt_tokens += len(sequence.tokens)
             table.counters.cached_tokens += sequence.computed_tokens
             sequence.prefilled.queue += sequence.lap(now)
-        if load := table.copies.load(sequence):
+        holding = table.holding(sequence)
+        end = holding.last_checkpoint if holding else sequence.reusable_tokens // table.limits.block_size
+        if load := table.copies.load(sequence, end):
             sequence.state = State.LOADING
             table.output.copies.append(load)
         else:
@@ -82,8 +108,8 @@ class Admission:
             sequence.prefilled.cached_tokens = sequence.computed_tokens
         table.hooks.on_admission(sequence)
         if isinstance(sequence, Generation):
-            lacking = len(sequence.tokens) - sequence.computed_tokens
-            if sequence.source and lacking > max(1, sequence.local_tokens):
+            holding = table.holding(sequence)
+            if holding.receives if holding else sequence.reads_after(sequence.computed_tokens):
                 sequence.state = State.RECEIVING
                 sequence.offered_blocks = sequence.computed_tokens // table.limits.block_size
                 table.tell(sequence.id, Subscribe(sequence.id, sequence.offered_blocks))

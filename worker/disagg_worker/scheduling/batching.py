@@ -39,11 +39,7 @@ def _resume_masked(table: SequenceTable) -> None:
 
 def _grow(table: SequenceTable, sequence: Sequence, now: float) -> None:
     """Gets a block for a sequence's newest token, at the cost of the youngest, or leaves it to wait."""
-    while sequence.state is State.RUNNING:
-        if block := table.pool.reserve(1):
-            sequence.blocks += block
-            table.slots.resize(sequence)
-            return
+    while sequence.state is State.RUNNING and not table.extend(sequence, 1):
         table.abandon_idle_saves()
         youngest = [each for each in table.in_states(*ADMITTED) if isinstance(each, Generation)][-1]
         # A sequence never throws away its own sample, since it might then do so every time.
@@ -67,6 +63,10 @@ def _spend_budget(table: SequenceTable) -> tuple[Ints, Ints]:
     ready = ((lacking > 0) & (slots.planned <= slots.capacity)).nonzero()[0]
     ready = ready[np.lexsort((slots.arrival[ready], lacking[ready] > 1))]
     wanted = lacking[ready]
+    if table.bounded:
+        for row in (wanted > 1).nonzero()[0].tolist():
+            holding = table.bounded.holdings[slots.sequences[ready[row]]]
+            wanted[row] = min(wanted[row], holding.row_limit(slots.scheduled[ready[row]]))
     counts = np.minimum(wanted, table.limits.max_batch_tokens - (wanted.cumsum() - wanted))
     served = np.count_nonzero(counts > 0)
     return ready[:served], counts[:served]
@@ -85,8 +85,7 @@ def _draft(table: SequenceTable, decodes: Ints, budget: int) -> dict[Sequence, l
         sequence.drafter = sequence.drafter or Drafter(limits.draft_tokens)
         drafts = sequence.drafter.propose(sequence.tokens, min(budget, sequence.max_length - length - 1))
         if (lacking := limits.blocks_for(length + len(drafts)) - len(sequence.blocks)) > 0:
-            sequence.blocks += table.pool.reserve(lacking) or []
-            table.slots.resize(sequence)
+            table.extend(sequence, lacking)
         if drafts := drafts[: len(sequence.blocks) * limits.block_size - length]:
             found[sequence] = drafts
             budget -= len(drafts)

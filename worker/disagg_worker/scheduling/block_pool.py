@@ -28,6 +28,9 @@ class BlockPool:
     def available(self) -> int:
         return len(self._free) + len(self._cached)
 
+    def __contains__(self, block_hash: bytes) -> bool:
+        return block_hash in self._by_hash
+
     def find(self, hashes: Iterable[bytes]) -> list[int]:
         """Returns the blocks of the longest published prefix."""
         blocks = []
@@ -37,10 +40,13 @@ class BlockPool:
             blocks.append(block)
         return blocks
 
+    def has_room(self, count: int, prefix: Sequence[int], spare: int) -> bool:
+        revived = sum(block in self._cached for block in prefix)
+        return count - len(prefix) <= self.available - revived - spare
+
     def reserve(self, count: int, prefix: Sequence[int] = (), spare: int = 0) -> list[int] | None:
         """Returns `count` blocks that start with a prefix just found, if that leaves at least `spare`."""
-        revived = sum(block in self._cached for block in prefix)
-        if count - len(prefix) > self.available - revived - spare:
+        if not self.has_room(count, prefix, spare):
             return None
         for block in prefix:
             self._cached.pop(block, None)
@@ -58,7 +64,7 @@ class BlockPool:
             self._by_hash[block_hash] = block
             self._hashes[block] = block_hash
 
-    def release(self, blocks: Sequence[int]) -> None:
+    def release(self, blocks: Sequence[int], *, evict_first: bool = False) -> None:
         # Last block first, so that a prefix is evicted from its end.
         for block in reversed(blocks):
             assert self._holders[block] > 0, f"block {block} came back twice"
@@ -67,6 +73,7 @@ class BlockPool:
                 continue
             if block in self._hashes:
                 self._cached[block] = None
+                self._cached.move_to_end(block, last=not evict_first)
             else:
                 self._free.append(block)
 

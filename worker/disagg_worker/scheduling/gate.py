@@ -53,18 +53,12 @@ class Gate:
 
     def check_fit(self, needs: Sequence[int], pool: Limits) -> GateFailure | None:
         """`needs` has the blocks of each request that has arrived. Each of the others needs at least one."""
-        target = self.status.target
-        if sum(needs) + target - len(needs) <= pool.blocks:
-            return None
-        total = math.ceil(sum(needs) * target / len(needs))
-        fitting = pool.blocks * target // total
-        smaller = f"lower spec.fillGate.target to {fitting}" if fitting else "send shorter requests"
-        self.status.arrived = len(needs)
-        problem = (
-            f"the fill gate needs {target} requests in {total} KV blocks, and the pool has {pool.blocks}. "
-            f"Raise spec.gen.kvCache.maxTokens to {total * pool.block_size} or {smaller}."
-        )
-        return self._fail(Reason.INSUFFICIENT_KV_CACHE, problem, Fill())
+        remedy = f"Raise spec.gen.kvCache.maxTokens to {self._extrapolated(needs) * pool.block_size}"
+        return self._check(needs, pool.blocks, "KV blocks", remedy)
+
+    def check_bounded_fit(self, needs: Sequence[int], pool: Limits) -> GateFailure | None:
+        kind = "blocks of sliding windows" if pool.window else "blocks of recurrent state"
+        return self._check(needs, pool.bounded_blocks, kind, "Give the worker more memory")
 
     def advance(self, fill: Fill, now: float) -> GateFailure | None:
         """One pass over a closed gate. It opens, keeps waiting, or returns why it has stalled."""
@@ -84,6 +78,20 @@ class Gate:
         else:
             self._clock.start(now)
         return None
+
+    def _extrapolated(self, needs: Sequence[int]) -> int:
+        return math.ceil(sum(needs) * self.status.target / len(needs))
+
+    def _check(self, needs: Sequence[int], blocks: int, kind: str, remedy: str) -> GateFailure | None:
+        target = self.status.target
+        if sum(needs) + target - len(needs) <= blocks:
+            return None
+        total = self._extrapolated(needs)
+        fitting = blocks * target // total
+        smaller = f"lower spec.fillGate.target to {fitting}" if fitting else "send shorter requests"
+        self.status.arrived = len(needs)
+        problem = f"the fill gate needs {target} requests in {total} {kind}, and the pool has {blocks}."
+        return self._fail(Reason.INSUFFICIENT_KV_CACHE, f"{problem} {remedy} or {smaller}.", Fill())
 
     def _explain(self, fill: Fill) -> str:
         target, unmet = self.status.target, []

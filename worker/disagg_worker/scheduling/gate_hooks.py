@@ -100,7 +100,10 @@ class GateHooks(Hooks):
         if limits.refusal(newcomer, table.name) and limits.blocks >= self.gate.status.target:
             return None
         batch = [each for each in (*table.sequences.values(), newcomer) if isinstance(each, Generation)]
-        return self.gate.check_fit([limits.blocks_for(each.max_length) for each in batch], limits)
+        failure = self.gate.check_fit([limits.blocks_for(each.max_length) for each in batch], limits)
+        if table.bounded and not failure:
+            return self.gate.check_bounded_fit(list(map(table.bounded.need, batch)), limits)
+        return failure
 
     def _fill(self, table: SequenceTable) -> Fill:
         reads = table.reads

@@ -3,7 +3,7 @@
 from disagg_core.errors import Code
 from disagg_core.wire import Scores, Token
 from disagg_worker.plan import Logprobs, StepResult
-from disagg_worker.scheduling.sequence import Generation, Prefill
+from disagg_worker.scheduling.sequence import Generation, Prefill, Sequence
 from disagg_worker.scheduling.step import Step
 from disagg_worker.scheduling.table import SequenceTable
 
@@ -30,7 +30,7 @@ class Landing:
             if sequence in step.dropped:
                 continue
             sits_out = sequence in step.unmasked
-            sequence.computed_tokens = end - 1 if sits_out else end
+            sequence.computed_tokens = self._rerun_from(sequence, end) if sits_out else end
             if end // size > sequence.published_blocks:
                 table.publish(sequence)
             if type(sequence) is not Generation:
@@ -42,8 +42,12 @@ class Landing:
                 self._append(sequence, next_sample - 1)
             elif samples:
                 self._verify_drafts(sequence, step.drafts[sequence], next_sample - samples)
-        for blocks in step.releases:
-            table.pool.release(blocks)
+        for pool, blocks in step.releases:
+            pool.release(blocks)
+
+    def _rerun_from(self, sequence: Sequence, end: int) -> int:
+        holding = self._table.holding(sequence)
+        return holding.sit_out(sequence.computed_tokens, end) if holding else end - 1
 
     def _append(self, sequence: Generation, sample: int) -> bool:
         """Takes one sample of the step, and says whether the sequence goes on."""
@@ -78,7 +82,7 @@ class Landing:
         while self._append(sequence, first + accepted):
             if accepted == len(drafts) or drafts[accepted] != self._samples[first + accepted]:
                 self._table.slots.resume(sequence)
-                self._return_draft_blocks(sequence)
+                self._table.trim(sequence)
                 break
             accepted += 1
             sequence.computed_tokens += 1
@@ -91,13 +95,7 @@ class Landing:
     def _sit_out(self, sequence: Generation) -> None:
         self._table.slots.pause(sequence, sequence.computed_tokens)
         self._table.awaiting_masks.add(sequence)
-        self._return_draft_blocks(sequence)
-
-    def _return_draft_blocks(self, sequence: Generation) -> None:
-        needed = self._table.limits.blocks_for(len(sequence.tokens))
-        self._table.pool.release(sequence.blocks[needed:])
-        del sequence.blocks[needed:]
-        self._table.slots.resize(sequence)
+        self._table.trim(sequence)
 
     def _report_scores(self, sequence: Generation, lines: range) -> None:
         scores = self._scores

@@ -6,6 +6,8 @@ from disagg_core.errors import Code
 from disagg_core.wire import Failure
 from disagg_worker.scheduling.sequence import Generation, Sequence
 
+STEPS_IN_FLIGHT = 2
+
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
@@ -20,6 +22,10 @@ class Limits:
     ranks: int = 1
     connector: bool = False
     blocks_per_read: int = 64
+    bounded_blocks: int = 0
+    """The size of a second pool, for the layers that keep a sliding window or else recurrent state."""
+    bounded_blocks_per_read: int = 64
+    window: int | None = None
     least_shared_tokens: int = 64
     """A prompt waits for another to publish their shared start only if that is at least this long."""
     peer_timeout: float = 5
@@ -29,6 +35,11 @@ class Limits:
     def slots(self) -> int:
         """How many sequences may hold blocks at once. Each has a token in the budget, so that all advance."""
         return min(self.max_batch_size, self.max_batch_tokens)
+
+    @property
+    def blocks_behind(self) -> int:
+        """How many bounded blocks it takes to go on from a main block's end."""
+        return max(1, self.blocks_for(self.window - 1)) if self.window else 1
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)

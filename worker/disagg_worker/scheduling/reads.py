@@ -3,17 +3,27 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from disagg_core.deadline import ProgressDeadline
 from disagg_core.wire import Peer, Pool
 from disagg_core.worker_status import Quarantine
+from disagg_worker.plan import MAIN
 from disagg_worker.scheduling.block_pool import BlockPool
 from disagg_worker.scheduling.limits import Limits
+
+
+class Blocks(NamedTuple):
+    """Each of CTX's blocks is read into the one at the same index here."""
+
+    remote: list[int]
+    local: list[int]
 
 
 @dataclass(slots=True)
 class Read:
     id: int
+    group: int
     peer: Peer
     pools: list[Pool]
     remote: list[int]
@@ -27,10 +37,10 @@ class Read:
 
 
 class Reads:
-    def __init__(self, pool: BlockPool, ids: Iterator[int], limits: Limits) -> None:
+    def __init__(self, block_pools: list[BlockPool], ids: Iterator[int], limits: Limits) -> None:
         self.silent_ranks: set[int] = set()
         """These ranks of this worker have fallen silent. What they hold up is no peer's fault."""
-        self._pool = pool
+        self._block_pools = block_pools
         self._ids = ids
         self._limits = limits
         self._pending: dict[int, Read] = {}  # oldest first
@@ -40,16 +50,20 @@ class Reads:
         return len(self._pending)
 
     def start(
-        self, owner: str, peer: Peer, pools: list[Pool], remote: list[int], local: list[int], now: float
+        self, owner: str, group: int, peer: Peer, pools: list[Pool], blocks: Blocks, now: float
     ) -> list[Read]:
         """Cuts a transfer into reads short enough that a slow link still shows progress."""
         limits = self._limits
+        remote, local = blocks
+        longest = limits.blocks_per_read if group == MAIN else limits.bounded_blocks_per_read
         reads = []
-        for first in range(0, len(local), limits.blocks_per_read):
-            part = slice(first, first + limits.blocks_per_read)
+        for first in range(0, len(local), longest):
+            part = slice(first, first + longest)
             deadline = ProgressDeadline(limits.peer_timeout, now)
             ranks = set(range(limits.ranks))
-            read = Read(next(self._ids), peer, pools, remote[part], local[part], owner, ranks, deadline)
+            read = Read(
+                next(self._ids), group, peer, pools, remote[part], local[part], owner, ranks, deadline
+            )
             self._pending[read.id] = read
             self._by_owner.setdefault(owner, set()).add(read.id)
             reads.append(read)
@@ -66,7 +80,7 @@ class Reads:
             return read
         del self._pending[read_id]
         if read.owner is None:
-            self._pool.lift(read.local)
+            self._block_pools[read.group].lift(read.local)
         else:
             self._by_owner[read.owner].remove(read_id)
             if not self._by_owner[read.owner]:
@@ -90,7 +104,7 @@ class Reads:
             read = self._pending[read_id]
             read.owner = None
             # Releasing a NIXL handle does not stop the read, so these blocks may still be written.
-            self._pool.quarantine(read.local)
+            self._block_pools[read.group].quarantine(read.local)
         return abandoned
 
     def overdue(self, now: float) -> dict[str, Peer]:

@@ -5,6 +5,8 @@ Word may still come for a sequence that has ended or been preempted. It is ignor
 
 from disagg_core.errors import Code
 from disagg_core.wire import Offer, Pool, Release
+from disagg_worker.plan import BOUNDED, MAIN
+from disagg_worker.scheduling.reads import Blocks
 from disagg_worker.scheduling.sequence import Generation, State
 from disagg_worker.scheduling.table import SequenceTable
 
@@ -16,14 +18,25 @@ def offered(table: SequenceTable, sequence_id: str, offer: Offer, pools: list[Po
     first = sequence.offered_blocks
     end = first + len(offer.blocks)
     owed = table.limits.blocks_for(len(sequence.tokens) - 1)
-    if not offer.blocks or end > owed or (end == owed) != bool(offer.prefilled):
+    if not (offer.blocks or offer.bounded) or end > owed or (end == owed) != bool(offer.prefilled):
         problem = f"{sequence.source.name} offered {end} blocks of a prompt that has {owed}."
         table.fail(sequence_id, Code.TRANSFER_FAILED, problem)
         return
+    wanted = {MAIN: Blocks(offer.blocks, sequence.blocks[first:end])}
+    if offer.prefilled and (holding := table.holding(sequence)):
+        tokens = len(sequence.tokens) - 1
+        if len(offer.bounded) != holding.count_at(tokens):
+            problem = f"{sequence.source.name} offered a window or state of {len(offer.bounded)} blocks"
+            table.fail(
+                sequence_id, Code.TRANSFER_FAILED, f"{problem}, for one of {holding.count_at(tokens)}."
+            )
+            return
+        targets = holding.targets(tokens)
+        wanted[BOUNDED] = Blocks(offer.bounded[-len(targets) :], targets)
     sequence.offered_blocks = end
     sequence.remote = offer.prefilled
-    local = sequence.blocks[first:end]
-    table.output.reads += table.reads.start(sequence_id, sequence.source, pools, offer.blocks, local, now)
+    for group, blocks in wanted.items():
+        table.output.reads += table.reads.start(sequence_id, group, sequence.source, pools, blocks, now)
 
 
 def read_ended(table: SequenceTable, read_id: int, error: str | None, now: float, rank: int) -> None:
@@ -55,14 +68,17 @@ def confirmed(table: SequenceTable, sequence_id: str, now: float) -> None:
 
 
 def unpaired(table: SequenceTable, sequence_id: str, problem: str) -> None:
-    """No KV will come, and none has been read. The sequence keeps its blocks, and is prefilled here."""
+    """No KV will come, and none has been read. The sequence is prefilled here."""
     if not (sequence := _receiver(table, sequence_id)):
         return
     if table.hooks.holds_steps:  # a fill gate would time the prefill as part of its batch's decode
         table.fail(sequence_id, Code.TRANSFER_FAILED, problem)
         return
     sequence.source = None
-    table.run(sequence)
+    if table.bounded:  # it was admitted for a read, with too few blocks and too long a hit for a prefill
+        table.vacate(sequence)
+    else:
+        table.run(sequence)
 
 
 def expire_reads(table: SequenceTable, now: float) -> None:

@@ -47,13 +47,17 @@ class Scheduler(SequenceTable):
         return sum(len(s.tokens) - s.computed_tokens for s in prompts if s.state in due)
 
     def decode_load(self) -> float:
-        """Returns the share of the slots or of the blocks, whichever is larger, that running sequences hold.
+        """Returns the share of the slots or of a pool, whichever is largest, that running sequences hold.
 
         Those that wait for a CTX are left out, since more GENs would not help them.
         """
         running = self.in_states(State.RUNNING)
         blocks = min(sum(len(each.blocks) for each in running), self.limits.blocks - self.pool.available)
-        return max(len(running) / self.limits.slots, blocks / self.limits.blocks)
+        shares = [len(running) / self.limits.slots, blocks / self.limits.blocks]
+        if bounded := self.bounded:
+            held = {block for each in running for block in bounded.holdings[each].blocks}
+            shares.append(len(held) / bounded.pool.total)
+        return max(shares)
 
     def admit(self, now: float) -> None:
         """Ends the waits that are past their deadlines, and admits what there is room for."""
@@ -64,7 +68,7 @@ class Scheduler(SequenceTable):
 
     def copy_ended(self, copy_id: int, filled: int, now: float, rank: int = 0) -> None:
         if load := self.copies.end(copy_id, rank, filled):
-            self.admission.loaded(self.sequences[load.owner], load.filled, now)
+            self.admission.loaded(self.sequences[load.owner], load, now)
 
     def offered(self, sequence_id: str, offer: Offer, pools: list[Pool], now: float) -> None:
         receiving.offered(self, sequence_id, offer, pools, now)
@@ -86,7 +90,8 @@ class Scheduler(SequenceTable):
         if not (step := batching.next_step(self, now)):
             return None
         self.steps.append(step)
-        plan = schedule(step, self.slots, self.limits.block_size)
+        bounded_blocks = self.bounded.map_rows(step) if self.bounded else None
+        plan = schedule(step, self.slots, self.limits.block_size, bounded_blocks)
         self.counters.computed_tokens += len(plan.tokens)
         return plan
 

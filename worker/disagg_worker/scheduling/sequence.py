@@ -82,6 +82,10 @@ class Sequence:
         """Says whether it may come to need KV for more than this many tokens."""
         return False
 
+    def reads_after(self, cached_tokens: int) -> bool:
+        """Says whether, with this much of its KV at hand, it would read the rest from a CTX."""
+        return False
+
     def block_hashes(self, block_size: int) -> list[bytes]:
         """Returns one for each full block, which covers all the tokens up to that block's end."""
         if not self.hashes:
@@ -150,6 +154,9 @@ class Generation(Sequence):
 
     def may_outgrow(self, capacity: int) -> bool:
         return self.max_length - 1 > capacity
+
+    def reads_after(self, cached_tokens: int) -> bool:
+        return self.source is not None and len(self.tokens) - cached_tokens > max(1, self.local_tokens)
 
     @property
     def penalties(self) -> tuple[float, float, float] | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from disagg_worker.plan import LAST_SAMPLE, Ints, Plan, SamplerSettings
+from disagg_worker.scheduling.block_pool import BlockPool
 from disagg_worker.scheduling.sequence import Generation, Sequence
 from disagg_worker.scheduling.slots import Slots
 
@@ -27,7 +28,7 @@ class Step:
     """These have ended or been preempted since the launch, so their rows count for nothing."""
     unmasked: set[Sequence] = field(default_factory=set)
     """These had no mask in time, so their samples count for nothing."""
-    releases: list[list[int]] = field(default_factory=list)
+    releases: list[tuple[BlockPool, list[int]]] = field(default_factory=list)
     """The blocks that dropped sequences have given up, and that this step may still write."""
 
     @property
@@ -37,10 +38,11 @@ class Step:
         return self.starts + self.counts - drafts
 
 
-def schedule(step: Step, slots: Slots, block_size: int) -> Plan:
+def schedule(step: Step, slots: Slots, block_size: int, bounded_blocks: list[int] | None) -> Plan:
     """Takes a snapshot of the step for the runner, and moves the slots on as if it had run."""
     tokens, scored = _tokens(step, slots)
     joined, new_blocks = _table_changes(step, slots, block_size)
+    by_group = [new_blocks] if bounded_blocks is None else [new_blocks, bounded_blocks]
     ends = step.ends
     goes_on = (step.samples > 0) & (ends + 1 < slots.max_length[step.slots])
     slots.scheduled[step.slots] = ends
@@ -53,7 +55,7 @@ def schedule(step: Step, slots: Slots, block_size: int) -> Plan:
         samples=step.samples,
         tokens=tokens,
         joined=joined,
-        new_blocks=np.array(new_blocks, np.int64).reshape(-1, 3),
+        new_blocks=[np.array(each, np.int64).reshape(-1, 3) for each in by_group],
         scored=np.array(scored, np.int64).reshape(-1, 2),
     )
 
@@ -83,7 +85,7 @@ def _tokens(step: Step, slots: Slots) -> tuple[Ints, list[tuple[int, int]]]:
 def _table_changes(
     step: Step, slots: Slots, block_size: int
 ) -> tuple[list[tuple[int, SamplerSettings]], list[int]]:
-    """Returns the plan's `joined`, and its `new_blocks` end to end."""
+    """Returns the plan's `joined`, and the main group's `new_blocks` end to end."""
     joined, new_blocks = [], list[int]()
     changed = step.slots[slots.mapped[step.slots] < slots.capacity[step.slots]]
     for slot, first in zip(changed.tolist(), (slots.mapped[changed] // block_size).tolist(), strict=True):

@@ -5,7 +5,10 @@ from collections import deque
 
 from disagg_core.errors import Code
 from disagg_core.wire import Failure, Offer
+from disagg_worker.plan import BOUNDED
 from disagg_worker.scheduling.block_pool import BlockPool
+from disagg_worker.scheduling.bounded.group import BoundedGroup
+from disagg_worker.scheduling.bounded.holding import Holding
 from disagg_worker.scheduling.copies import Copies
 from disagg_worker.scheduling.hooks import Hooks
 from disagg_worker.scheduling.limits import Limits
@@ -27,9 +30,12 @@ class SequenceTable:
         self.steps: deque[Step] = deque()  # in flight, oldest first
         self.slots = Slots(limits)
         self.pool = BlockPool(limits.blocks)
+        self.bounded = BoundedGroup(limits) if limits.bounded_blocks else None
+        self.pools = [self.pool, self.bounded.pool] if self.bounded else [self.pool]
+        """There is one for each KV group."""
         self.pending_prefixes = PendingPrefixes(limits)
-        self.reads = Reads(self.pool, transfer_ids, limits)
-        self.copies = Copies(self.pool, transfer_ids, limits)
+        self.reads = Reads(self.pools, transfer_ids, limits)
+        self.copies = Copies(self.pools, transfer_ids, limits)
         self.awaiting_masks: set[Generation] = set()
         """These have sat a step out, and get no row until their masks are done."""
         self.counters = Counters()
@@ -46,6 +52,10 @@ class SequenceTable:
 
     def in_states(self, *states: State) -> list[Sequence]:
         return [sequence for sequence in self.sequences.values() if sequence.state in states]
+
+    def holding(self, sequence: Sequence) -> Holding | None:
+        """Returns what an admitted sequence has in the bounded group, if the model has one."""
+        return self.bounded.holdings[sequence] if self.bounded else None
 
     def tell(self, sequence_id: str, event: Event) -> None:
         self.output.events.append((sequence_id, event))
@@ -68,10 +78,12 @@ class SequenceTable:
             return kept_out
         if isinstance(sequence, Prefill):
             self.pool.end_lease(sequence.blocks[: sequence.leased_blocks])
+        if sequence.state is State.LEASED and (holding := self.holding(sequence)):
+            self.pools[BOUNDED].end_lease(holding.newest())
         if not finished:
             self.output.abandoned += self.copies.abandon(sequence_id)
         if sequence.state is not State.WAITING:
-            self._vacate(sequence)
+            self.vacate(sequence)
         return True
 
     def fail(self, sequence_id: str, code: Code, message: str, *, final: bool = False) -> None:
@@ -84,7 +96,7 @@ class SequenceTable:
             self.tell(sequence.id, Unsubscribe())
             sequence.source = None
         self.output.abandoned += self.copies.abandon(sequence.id)
-        self._vacate(sequence)
+        self.vacate(sequence)
         self.counters.preemptions += 1
 
     def abandon_idle_saves(self) -> None:
@@ -94,6 +106,27 @@ class SequenceTable:
     def run(self, sequence: Sequence) -> None:
         sequence.state = State.RUNNING
         self.slots.resume(sequence)
+        if holding := self.holding(sequence):
+            holding.start()
+            holding.advance()
+
+    def extend(self, sequence: Sequence, count: int) -> bool:
+        """Gives a running sequence room for this many more blocks of tokens, and says whether it could."""
+        holding = self.holding(sequence)
+        if self.pool.available < count or (holding and not holding.extend(count)):
+            return False
+        sequence.blocks += self.pool.reserve(count) or []
+        self.slots.resize(sequence)
+        return True
+
+    def trim(self, sequence: Sequence) -> None:
+        """Takes back the blocks beyond a sequence's known tokens, which only drafts needed."""
+        needed = self.limits.blocks_for(len(sequence.tokens))
+        self.pool.release(sequence.blocks[needed:])
+        del sequence.blocks[needed:]
+        self.slots.resize(sequence)
+        if holding := self.holding(sequence):
+            holding.trim()
 
     def publish(self, sequence: Sequence) -> None:
         """Gives a sequence's newly finished blocks to the prefix cache and the connector."""
@@ -105,8 +138,16 @@ class SequenceTable:
                 self.pool.publish(block, block_hash)
             self.pending_prefixes.remove(sequence, hashes)
             sequence.published_blocks = finished
-        if save := self.copies.save(sequence):
+        holding = self.holding(sequence)
+        if save := self.copies.save(
+            sequence, min(finished, holding.last_checkpoint) if holding else finished
+        ):
             self.output.copies.append(save)
+        if holding and sequence.state is State.RUNNING:
+            for checkpoint in holding.take_checkpoints():
+                if self.copies.on:
+                    self.output.copies.append(self.copies.start_bounded(sequence, checkpoint, saving=True))
+            holding.advance()
 
     def offer(self, sequence: Prefill, now: float) -> None:
         """Leases the blocks that no later step will write."""
@@ -118,20 +159,27 @@ class SequenceTable:
         if done:
             offer.prefilled = sequence.end_prefill(now)
             sequence.state = State.LEASED
+        if done and (holding := self.holding(sequence)):
+            offer.bounded = holding.newest()
+            self.pools[BOUNDED].lease(offer.bounded)
         if offer.blocks or done:
             self.tell(sequence.id, offer)
 
-    def _vacate(self, sequence: Sequence) -> None:
+    def vacate(self, sequence: Sequence) -> None:
         """Takes back a sequence's slot at once, and its blocks when no step can write to them any more."""
         self.output.abandoned += self.reads.abandon(sequence.id)
         self.pending_prefixes.remove(sequence, sequence.hashes[sequence.published_blocks :])
         self.awaiting_masks -= {sequence}
+        held = [(self.pool, sequence.blocks)]
+        if self.bounded:
+            held.append((self.bounded.pool, self.bounded.holdings.pop(sequence).blocks))
         if self.slots.in_flight(sequence):
             for step in self.steps:
                 step.dropped.add(sequence)
-            self.steps[-1].releases.append(sequence.blocks)
+            self.steps[-1].releases += held
         else:
-            self.pool.release(sequence.blocks)
+            for pool, blocks in held:
+                pool.release(blocks)
         self.slots.vacate(sequence)
         sequence.state = State.WAITING
         sequence.blocks = []

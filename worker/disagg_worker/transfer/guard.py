@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from disagg_worker.connectors.interface import Access, Buffer, Connector, Load, Save
-from disagg_worker.kernels.kv_cache import KVCache
+from disagg_worker.kernels.kv_cache import KVCache, KVGroup
 from disagg_worker.transfer.block_io import BlockIO
 from disagg_worker.transfer.interface import ConnectorCopy, Ended
 
@@ -39,15 +39,15 @@ class Guard:
     """Calls the connector on a thread of its own. The engine's thread keeps the deadlines."""
 
     def __init__(
-        self, connector: Connector, cache: KVCache, timeout: float, wake: Callable[[], None]
+        self, connector: Connector, caches: list[KVCache], timeout: float, wake: Callable[[], None]
     ) -> None:
         self.problem: str | None = None
         """Why the connector has been switched off."""
         self.warning: str | None = None
         """What the connector says that it cannot do for now."""
         self._connector, self._timeout, self._wake = connector, timeout, wake
-        self._blocks = BlockIO(cache)
-        self._suffix = f"-{cache.group.heads.start}-{cache.group.heads.stop}"
+        self._blocks = [BlockIO(cache) for cache in caches]
+        self._suffixes = [_key_suffix(cache.group) for cache in caches]
         self._entries: dict[int, _Entry] = {}  # oldest first
         self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._call_began: float | None = None
@@ -58,10 +58,10 @@ class Guard:
 
     def start(self, transfer_id: int, job: ConnectorCopy) -> None:
         def put(index: int, data: Buffer) -> None:
-            self._blocks.write(job.blocks[index], data)
+            self._blocks[job.group].write(job.blocks[index], data)
 
         def get(index: int) -> bytes:
-            return self._blocks.read(job.blocks[index])
+            return self._blocks[job.group].read(job.blocks[index])
 
         access = Access(get, put)
         entry = self._entries[transfer_id] = _Entry(job, access, time.monotonic())
@@ -146,7 +146,8 @@ class Guard:
         return True
 
     def _hand_over(self, entry: _Entry) -> None:
-        job, keys = entry.job, [key + self._suffix for key in entry.job.keys]
+        job = entry.job
+        keys = [key + self._suffixes[job.group] for key in job.keys]
         try:
             if not entry.access.open:
                 return
@@ -178,3 +179,9 @@ class Guard:
     def _abort(self, entry: _Entry) -> None:
         if entry.transfer:
             self._connector.abort(entry.job.request)
+
+
+def _key_suffix(group: KVGroup) -> str:
+    """A bounded group's blocks have the same hashes as the main ones."""
+    heads = f"-{group.heads.start}-{group.heads.stop}"
+    return f"{heads}-{group.kind}" if group.kind in ("window", "state") else heads

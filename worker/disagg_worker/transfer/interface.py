@@ -3,6 +3,7 @@
 from typing import NamedTuple, Protocol, TypeVar
 
 from disagg_core.wire import Peer, Pool
+from disagg_worker.plan import MAIN
 
 Job = TypeVar("Job", contravariant=True)
 
@@ -12,6 +13,7 @@ class RemoteRead(NamedTuple):
     pools: list[Pool]
     remote: list[int]
     local: list[int]
+    group: int = MAIN
 
 
 class ConnectorCopy(NamedTuple):
@@ -19,13 +21,14 @@ class ConnectorCopy(NamedTuple):
     saving: bool
     keys: list[str]
     blocks: list[int]
+    group: int = MAIN
 
 
 class Ended(NamedTuple):
     id: int
     error: str | None = None
     blocks: int = 0
-    """How many were filled, from the first on."""
+    """How many were filled, from the first on. A read counts only those of the main group."""
     bytes: int = 0
     """Read from a peer."""
     seconds: float = 0.0

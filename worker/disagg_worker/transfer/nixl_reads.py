@@ -15,8 +15,9 @@ import numpy as np
 import torch
 from nixl import _bindings as nixl
 
-from disagg_core.wire import Peer, Pool
+from disagg_core.wire import Peer, Pool, Region
 from disagg_worker.kernels.kv_cache import KVCache
+from disagg_worker.plan import MAIN
 from disagg_worker.transfer.interface import Ended, RemoteRead
 from disagg_worker.transfer.transport import choose_transport, ucx_variables
 
@@ -49,9 +50,8 @@ class _Read:
 class NixlReads:
     """Owns the agent, on one thread: it has no lock, and posting a read can block for the whole copy."""
 
-    def __init__(self, incarnation: str, rank: int, cache: KVCache, wake: Callable[[], None]) -> None:
-        blocks = cache.data
-        heads = cache.group.heads
+    def __init__(self, incarnation: str, rank: int, caches: list[KVCache], wake: Callable[[], None]) -> None:
+        blocks = caches[MAIN].data
         self.transport = choose_transport(os.environ, blocks.is_cuda)
         os.environ.update(ucx_variables(os.environ, self.transport, blocks.is_cuda))
         # The Python wrapper's progress thread spins a whole core, so the agent comes from the bindings.
@@ -63,11 +63,17 @@ class NixlReads:
         self._agent.createBackend("UCX", {})
         memory: Any = blocks.device.type
         index = blocks.device.index or 0
-        region = (blocks.data_ptr(), blocks.nbytes, index, "")
-        self._agent.registerMem(nixl.nixlRegDList(_SEGMENTS[memory], [region]), [])
+        spans = [
+            (cache.data.data_ptr(), cache.data.nbytes, index, "") for cache in caches if cache.data.nbytes
+        ]
+        self._agent.registerMem(nixl.nixlRegDList(_SEGMENTS[memory], spans), [])
         metadata = base64.b64encode(self._agent.getLocalMD()).decode()
-        self.pool = Pool(metadata, memory, index, blocks.data_ptr(), heads.start, len(heads))
-        self._rank, self._head_bytes = rank, blocks[0, 0].nbytes
+        main, *bounded = (
+            Region(cache.data.data_ptr(), cache.group.heads.start, len(cache.group.heads)) for cache in caches
+        )
+        self.pool = Pool(metadata, memory, index, main.address, main.first_head, main.heads, *bounded)
+        self._rank = rank
+        self._head_bytes = [cache.data.shape[2] for cache in caches]
         self._busy_since = 0.0
         self._last_probe = 0.0
         self._wake = wake
@@ -152,7 +158,8 @@ class NixlReads:
 
     def _end(self, transfer_id: int) -> None:
         read, now = self._posted.pop(transfer_id), time.monotonic()
-        connection, blocks = self._connection(read.job.peer), len(read.job.local)
+        job = read.job
+        connection = self._connection(job.peer)
         connection.reads -= 1
         connection.last_used = now
         seconds, self._busy_since = now - self._busy_since, now
@@ -160,9 +167,8 @@ class NixlReads:
             connection.stale = True
             self._report(Ended(transfer_id, read.error))
         else:
-            self._report(
-                Ended(transfer_id, None, blocks, blocks * self.pool.heads * self._head_bytes, seconds)
-            )
+            moved = len(job.local) * self.pool.regions[job.group].heads * self._head_bytes[job.group]
+            self._report(Ended(transfer_id, None, len(job.local) if job.group == MAIN else 0, moved, seconds))
 
     def _report(self, ended: Ended) -> None:
         self._wanted.discard(ended.id)
@@ -212,22 +218,26 @@ class NixlReads:
 
     def _sources(self, job: RemoteRead) -> Iterator[tuple[int, range]]:
         """Which of our heads come from which rank. Where several hold one, our ranks spread over them."""
-        head, end = self.pool.first_head, self.pool.first_head + self.pool.heads
+        own = self.pool.regions[job.group]
+        theirs = [pool.regions[job.group] for pool in job.pools]
+        head = own.first_head
+        end = own.first_head + own.heads
         while head < end:
-            holders = [
-                rank for rank, pool in enumerate(job.pools) if 0 <= head - pool.first_head < pool.heads
-            ]
+            holders = [rank for rank, each in enumerate(theirs) if 0 <= head - each.first_head < each.heads]
             rank = holders[self._rank % len(holders)]
-            stop = min(end, job.pools[rank].first_head + job.pools[rank].heads)
+            stop = min(end, theirs[rank].first_head + theirs[rank].heads)
             yield rank, range(head, stop)
             head = stop
 
     def _descriptors(self, job: RemoteRead, source: Pool, heads: range) -> list[Any]:
         """One piece for each run that is contiguous in both pools: large pieces are faster."""
-        pools, size = (self.pool, source), len(heads) * self._head_bytes
+        pools = (self.pool, source)
+        head_bytes = self._head_bytes[job.group]
+        size = len(heads) * head_bytes
+        regions = [pool.regions[job.group] for pool in pools]
         local, remote = (
-            pool.address + (np.array(blocks) * pool.heads + heads.start - pool.first_head) * self._head_bytes
-            for pool, blocks in zip(pools, (job.local, job.remote), strict=True)
+            region.address + (np.array(blocks) * region.heads + heads.start - region.first_head) * head_bytes
+            for region, blocks in zip(regions, (job.local, job.remote), strict=True)
         )
         starts = np.flatnonzero(np.r_[True, (np.diff(local) != size) | (np.diff(remote) != size)])
         sizes, lists = np.diff(np.r_[starts, len(local)]) * size, []

@@ -6,9 +6,10 @@ the number of threads, bit for bit.
 """
 
 import ctypes
+import dataclasses
 import math
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 
 import numpy as np
@@ -18,14 +19,20 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from disagg_worker.kernels.interface import (
+    Activation,
     AttentionShape,
+    AttentionSpec,
     Batch,
+    DeltaRule,
+    DeltaShape,
     Forward,
     HeadNorm,
     Partitioner,
+    RouterTerms,
     Routes,
     Routing,
     Weight,
+    WideNorm,
 )
 from disagg_worker.kernels.native.build import InstructionSet, load_library
 from disagg_worker.kernels.native.calls import Argument, Calls, Recording
@@ -34,6 +41,7 @@ from disagg_worker.plan import LogitsProcessors
 
 DTYPES = (torch.bfloat16, torch.float32)
 _KEPT_RECORDINGS = 512
+_NO_WINDOW = 2**31
 
 
 class Format(IntEnum):
@@ -91,7 +99,14 @@ class NativeBackend:
         rows = len(x)
         x = self._left_operand(x, weight)
         out = self._calls.new(rows, weight.outputs)
-        self._calls.call("product", *_weight(weight), weight.bias, x, out, rows)
+        self._calls.call("product", *_weight(weight), weight.bias, x, out, rows, 1)
+        return out
+
+    def linear_by_head(self, x: Tensor, weight: Weight) -> Tensor:
+        rows, heads, _ = x.shape
+        x = self._left_operand(x.flatten(0, 1), weight)
+        out = self._calls.new(rows, heads, weight.outputs)
+        self._calls.call("product", *_weight(weight), None, x, out, rows, heads)
         return out
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, update: Tensor | None = None) -> Tensor:
@@ -99,15 +114,32 @@ class NativeBackend:
         self._calls.call("rms_norm", x, update, weight, out, *x.shape, float(eps))
         return out
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
+    def square_sums(self, qkv: Tensor, norm: WideNorm) -> Tensor:
+        sums = self._calls.new(len(qkv), 2)
+        self._calls.call("square_sums", qkv, sums, *qkv.shape, *norm)
+        return sums
+
+    def wide_norm(self, qkv: Tensor, square_sums: Tensor, norm: WideNorm) -> None:
+        self._calls.call("wide_norm", qkv, square_sums, *qkv.shape, *norm)
+
+    def activate(self, gate_up: Tensor, activation: Activation) -> Tensor:
         out = self._calls.new(len(gate_up), gate_up.shape[1] // 2)
-        self._calls.call("silu_mul", gate_up, out, *out.shape)
+        self._calls.call("activate", gate_up, out, *out.shape, *map(float, dataclasses.astuple(activation)))
         return out
+
+    def gate(self, x: Tensor, gates: Tensor, silu: bool) -> None:
+        self._calls.call("gate", x, gates, *x.shape, gates.shape[1], int(silu))
+
+    def add(self, x: Tensor, update: Tensor) -> None:
+        self._calls.call("add", x, update, *x.shape)
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        self._calls.call("soft_cap", x, *x.shape, float(cap))
 
     def scale(self, x: Tensor, factor: float) -> None:
         self._calls.call("scale", x, *x.shape, float(factor))
 
-    def route(self, logits: Tensor, routing: Routing, correction: Tensor | None, held: range) -> Routes:
+    def route(self, logits: Tensor, routing: Routing, terms: RouterTerms, held: range) -> Routes:
         tokens, experts = logits.shape
         weights = self._calls.new(tokens, routing.chosen)
         shapes = (weights.shape, (weights.numel(),), (len(held) + 1,))
@@ -123,7 +155,7 @@ class NativeBackend:
         self._calls.call(
             "route",
             logits,
-            correction,
+            *terms,
             weights,
             places,
             by_place,
@@ -142,7 +174,7 @@ class NativeBackend:
             self._calls.call("gather_rows", x, by_place, routes.tokens, routes.starts, held, x.shape[1])
             x = by_place
         out = self._calls.new(len(x), weight.outputs)
-        self._calls.call("grouped_product", *_weight(weight), x, out, routes.starts, held)
+        self._calls.call("grouped_product", *_weight(weight), weight.bias, x, out, routes.starts, held)
         return out
 
     def combine(self, outputs: Tensor, routes: Routes, shared: Tensor | None) -> Tensor:
@@ -160,19 +192,33 @@ class NativeBackend:
         heads = all_heads - 2 * cache.shape[1]
         query = self._calls.new(tokens, heads, head_size)
         places = (rope, batch.positions, batch.cache_indices)
-        norms = (norm.query, norm.key, float(norm.eps)) if norm else (None, None, 0.0)
+        norms = (norm.query, norm.key, float(norm.eps), int(norm.values)) if norm else (None, None, 0.0, 0)
         self._calls.call("rope_and_write", *_cache(cache), qkv, query, *places, tokens, heads, *norms)
         return query
 
-    def partitioner(self, shape: AttentionShape) -> Partitioner | None:
+    def write_latent(
+        self, query: Tensor, key: Tensor, cache: Tensor, batch: Batch, rope: Tensor, norm: Tensor, eps: float
+    ) -> None:
+        places = (rope, batch.positions, batch.cache_indices)
+        sizes = (*query.shape[:2], len(norm))
+        self._calls.call("write_latent", *_cache(cache), query, key, *places, *sizes, norm, float(eps))
+
+    def partitioner(self, shape: AttentionShape | DeltaShape) -> Partitioner | None:
         return None
 
-    def attention(self, query: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
-        heads = query.shape[1]
-        out = self._calls.new(*query.shape)
-        tables = (batch.tables, batch.tables.stride(0))
-        rows = (batch.slots, batch.lengths, batch.starts, len(batch.slots))
-        self._calls.call("attention", *_cache(cache), query, out, *tables, *rows, heads, float(scale))
+    def attention(self, query: Tensor, cache: Tensor, batch: Batch, spec: AttentionSpec) -> Tensor:
+        tokens, heads, head_size = query.shape
+        out = self._calls.new(tokens, heads, spec.latent or head_size)
+        rule = (float(spec.scale), spec.window or _NO_WINDOW, spec.sinks, out.shape[2])
+        self._calls.call("attention", *_cache(cache), *_rows(batch), query, out, heads, *rule)
+        return out
+
+    def delta_rule(self, x: Tensor, gates: Tensor, rule: DeltaRule, states: Tensor, batch: Batch) -> Tensor:
+        constants = (rule.filters, rule.rates, rule.biases)
+        mixed = self._calls.new(*x.shape)
+        out = self._calls.new(len(x), len(rule.rates), rule.shape.value_size)
+        memory = (states, *states.stride()[:2])
+        self._calls.call("delta_rule", *_rows(batch), *memory, *rule.shape, *constants, x, gates, mixed, out)
         return out
 
     def sample(
@@ -203,10 +249,10 @@ class NativeBackend:
     def replayable(self, forward: Forward) -> Forward:
         recordings: OrderedDict[tuple[int, int], Recording] = OrderedDict()  # least recently used first
 
-        def replay(batch: Batch) -> Tensor:
-            size = batch.tokens.shape[0], batch.slots.shape[0]
+        def replay(batches: Sequence[Batch]) -> Tensor:
+            size = batches[0].tokens.shape[0], batches[0].slots.shape[0]
             if size not in recordings:
-                recordings[size] = self._calls.record(lambda: forward(batch))
+                recordings[size] = self._calls.record(lambda: forward(batches))
             recordings.move_to_end(size)
             if len(recordings) > _KEPT_RECORDINGS:
                 recordings.popitem(last=False)
@@ -227,8 +273,13 @@ def _weight(weight: Weight) -> tuple[Argument, ...]:
     return weight.data, weight.format, weight.outputs, weight.inputs
 
 
+def _rows(batch: Batch) -> tuple[Argument, ...]:
+    """Returns the fields of `struct rows`."""
+    return batch.tables, batch.tables.stride(0), batch.slots, batch.lengths, batch.starts, len(batch.slots)
+
+
 def _cache(cache: Tensor) -> tuple[Argument, ...]:
     """Returns the fields of `struct cache`."""
-    _, kv_heads, _, block_size, head_size = cache.shape
+    _, kv_heads, parts, block_size, head_size = cache.shape
     strides = (cache.stride(0) * cache.itemsize, cache.stride(1) * cache.itemsize)
-    return cache, *strides, kv_heads, block_size, head_size, cache.itemsize
+    return cache, *strides, kv_heads, parts, block_size, head_size, cache.itemsize

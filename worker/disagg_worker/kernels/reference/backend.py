@@ -9,16 +9,22 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from disagg_worker.kernels.interface import (
+    Activation,
     AttentionShape,
+    AttentionSpec,
     Batch,
+    DeltaRule,
+    DeltaShape,
     Forward,
     HeadNorm,
     Partitioner,
+    RouterTerms,
     Routes,
     Routing,
     Weight,
+    WideNorm,
 )
-from disagg_worker.kernels.reference import experts, logits_processors, sampling
+from disagg_worker.kernels.reference import attention, delta_rule, experts, logits_processors, sampling
 from disagg_worker.plan import LogitsProcessors
 
 
@@ -41,20 +47,45 @@ class ReferenceBackend:
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
         return F.linear(x.to(weight.data.dtype), weight.data, weight.bias)
 
+    def linear_by_head(self, x: Tensor, weight: Weight) -> Tensor:
+        return torch.bmm(x.transpose(0, 1), weight.data.mT).transpose(0, 1).contiguous()
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, update: Tensor | None = None) -> Tensor:
         if update is not None:
             x.add_(update)
-        return F.rms_norm(x, weight.shape, weight, eps)
+        return F.rms_norm(x.to(weight.dtype), weight.shape, weight, eps).to(x.dtype)
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
-        gate, up = gate_up.chunk(2, dim=-1)
-        return F.silu(gate).mul_(up)
+    def square_sums(self, qkv: Tensor, norm: WideNorm) -> Tensor:
+        parts = qkv[:, : len(norm.weight)].split([norm.queries, norm.keys], dim=1)
+        return torch.stack([part.float().square().sum(1) for part in parts], dim=1)
+
+    def wide_norm(self, qkv: Tensor, square_sums: Tensor, norm: WideNorm) -> None:
+        normed = qkv[:, : len(norm.weight)]
+        for index, part in enumerate(normed.split([norm.queries, norm.keys], dim=1)):
+            part.mul_((square_sums[:, index, None] / (part.shape[1] * norm.ranks) + norm.eps).rsqrt())
+        normed.mul_(norm.weight)
+
+    def activate(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        gate, up = gate_up.float().chunk(2, dim=-1)
+        gate = gate.clamp(max=activation.limit)
+        up = up.clamp(-activation.limit, activation.limit) + activation.offset
+        opening = torch.sigmoid(activation.slope * gate + activation.cubic * gate**3)
+        return (gate * opening * up).to(gate_up.dtype)
+
+    def gate(self, x: Tensor, gates: Tensor, silu: bool) -> None:
+        x.mul_(F.silu(gates) if silu else gates.sigmoid())
+
+    def add(self, x: Tensor, update: Tensor) -> None:
+        x.add_(update)
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        x.div_(cap).tanh_().mul_(cap)
 
     def scale(self, x: Tensor, factor: float) -> None:
         x.mul_(factor)
 
-    def route(self, logits: Tensor, routing: Routing, correction: Tensor | None, held: range) -> Routes:
-        return experts.route(logits, routing, correction, held)
+    def route(self, logits: Tensor, routing: Routing, terms: RouterTerms, held: range) -> Routes:
+        return experts.route(logits, routing, terms, held)
 
     def grouped_linear(self, x: Tensor, weight: Weight, routes: Routes, by_token: bool) -> Tensor:
         return experts.grouped_linear(x, weight, routes, by_token)
@@ -65,34 +96,33 @@ class ReferenceBackend:
     def rope_and_write(
         self, qkv: Tensor, cache: Tensor, batch: Batch, rope: Tensor, norm: HeadNorm | None
     ) -> Tensor:
-        _, kv_heads, _, block_size, _ = cache.shape
+        kv_heads = cache.shape[1]
         query, key, value = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
         if norm:
             query = self.rms_norm(query, norm.query, norm.eps)
             key = self.rms_norm(key, norm.key, norm.eps)
-        cos, sin = rope[batch.positions, None].to(qkv.dtype).unbind(2)
-        blocks = batch.cache_indices // block_size
-        offsets = batch.cache_indices % block_size
-        cache[blocks, :, :, offsets] = torch.stack([_rotate(key, cos, sin), value], dim=2)
-        return _rotate(query, cos, sin)
+        if norm and norm.values:
+            value = F.rms_norm(value, value.shape[-1:], eps=norm.eps)
+        attention.write(torch.stack([attention.rotate(key, rope, batch), value], dim=2), cache, batch)
+        return attention.rotate(query, rope, batch)
 
-    def partitioner(self, shape: AttentionShape) -> Partitioner | None:
+    def write_latent(
+        self, query: Tensor, key: Tensor, cache: Tensor, batch: Batch, rope: Tensor, norm: Tensor, eps: float
+    ) -> None:
+        rank = len(norm)
+        query[..., rank:] = attention.rotate(query[..., rank:], rope, batch)
+        latent = self.rms_norm(key[:, None, :rank], norm, eps)
+        rotated = attention.rotate(key[:, None, rank:], rope, batch)
+        attention.write(torch.cat([latent, rotated], dim=-1)[:, :, None], cache, batch)
+
+    def partitioner(self, shape: AttentionShape | DeltaShape) -> Partitioner | None:
         return None
 
-    def attention(self, query: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
-        out = torch.empty_like(query)
-        starts = batch.starts.tolist()
-        for row, (slot, length) in enumerate(zip(batch.slots.tolist(), batch.lengths.tolist(), strict=True)):
-            tokens = slice(starts[row], starts[row + 1])
-            table = batch.tables[slot, : -(-length // cache.shape[3])]
-            key, value = cache[table].permute(2, 1, 0, 3, 4).flatten(2, 3)[:, None, :, :length]
-            visible = torch.arange(length, device=query.device) <= batch.positions[tokens, None]
-            by_head = query[None, tokens].transpose(1, 2)
-            attended = F.scaled_dot_product_attention(
-                by_head, key, value, visible, scale=scale, enable_gqa=True
-            )
-            out[tokens] = attended[0].transpose(0, 1)
-        return out
+    def attention(self, query: Tensor, cache: Tensor, batch: Batch, spec: AttentionSpec) -> Tensor:
+        return attention.attend(query, cache, batch, spec)
+
+    def delta_rule(self, x: Tensor, gates: Tensor, rule: DeltaRule, states: Tensor, batch: Batch) -> Tensor:
+        return delta_rule.scan(x, gates, rule, states, batch)
 
     def sample(
         self,
@@ -111,8 +141,3 @@ class ReferenceBackend:
 
     def replayable(self, forward: Forward) -> Forward:
         return forward
-
-
-def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    low, high = heads.chunk(2, dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)

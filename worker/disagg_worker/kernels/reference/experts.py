@@ -6,15 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from disagg_worker.kernels.interface import NOT_HELD, Routes, Routing, Weight
+from disagg_worker.kernels.interface import NOT_HELD, RouterTerms, Routes, Routing, Weight
 
 
-def route(logits: Tensor, routing: Routing, correction: Tensor | None, held: range) -> Routes:
+def route(logits: Tensor, routing: Routing, terms: RouterTerms, held: range) -> Routes:
     scores = logits.float().sigmoid() if routing.sigmoid else logits.float().softmax(-1)
     # A softmax keeps the logits' order, and they keep apart what it would round together.
     ranked = scores if routing.sigmoid else logits.float()
-    if correction is not None:
-        ranked = scores + correction
+    if terms.correction is not None:
+        ranked = scores + terms.correction
     if routing.chosen_groups < routing.groups:
         by_group = ranked.unflatten(1, (routing.groups, -1))
         best_groups = _best(by_group.topk(2).values.sum(-1), routing.chosen_groups)
@@ -24,6 +24,8 @@ def route(logits: Tensor, routing: Routing, correction: Tensor | None, held: ran
     weights = scores.gather(1, experts)
     if routing.normalized:
         weights /= weights.sum(-1, keepdim=True) + 1e-20
+    if terms.gains is not None:
+        weights *= terms.gains[experts]
 
     is_held = (experts >= held.start) & (experts < held.stop)
     in_order, choices = torch.where(is_held, experts - held.start, len(held)).flatten().sort(stable=True)
@@ -41,7 +43,8 @@ def grouped_linear(x: Tensor, weight: Weight, routes: Routes, by_token: bool) ->
     for expert, (start, stop) in enumerate(itertools.pairwise(routes.starts.tolist())):
         if start < stop:
             rows = x[routes.tokens[start:stop]] if by_token else x[start:stop]
-            out[start:stop] = F.linear(rows, weight.data[expert])
+            bias = None if weight.bias is None else weight.bias[expert]
+            out[start:stop] = F.linear(rows, weight.data[expert], bias)
     return out
 
 

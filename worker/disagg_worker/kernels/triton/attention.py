@@ -2,6 +2,9 @@
 
 A program takes one KV head and one piece of `partition.py`'s lists. Its tile has a line for each query head
 of each of the piece's tokens, so all of them share one read of the keys.
+
+A latent key is wider than its value by its rotated part. That REST has a product of its own, so that both
+tiles are powers of two.
 """
 
 import math
@@ -11,13 +14,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from disagg_worker.kernels.interface import Batch
+from disagg_worker.kernels.interface import AttentionSpec, Batch
 from disagg_worker.kernels.triton.launch import Launch
 from disagg_worker.kernels.triton.partition import Merges, Pass, Pieces, WorkList
 
 _PIECE_FIELDS = tl.constexpr(len(Pieces._fields))
 _MERGE_FIELDS = tl.constexpr(len(Merges._fields))
 _MERGES = tl.constexpr(WorkList.MERGES.value)
+_LOG2_E = tl.constexpr(math.log2(math.e))
+_LOWEST_PEAK = tl.constexpr(-1e30)  # is finite, because a window may hide the whole first tile from a query
 _MERGING_PROGRAMS = 16  # on each multiprocessor
 
 
@@ -33,6 +38,7 @@ class Partials(NamedTuple):
 @triton.jit
 def _attend(
     q: tl.tensor,
+    q_rest: tl.tensor,
     acc: tl.tensor,
     peak: tl.tensor,
     total: tl.tensor,
@@ -47,12 +53,13 @@ def _attend(
     BLOCK: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
     KEYS: tl.constexpr,
+    REST: tl.constexpr,
+    WINDOW: tl.constexpr,
     RAGGED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Folds the keys from `begin` to `end` into a running softmax, in base 2.
 
-    If RAGGED, the range may end within a tile, and each query sees the keys up to its `last`, which
-    must not lie before the first key that it was ever given.
+    If RAGGED, the range may end within a tile, and each query sees its window of keys up to its `last`.
     """
     columns = tl.arange(0, SIZE_TILE)[None, :]
     for first in range(begin, end, KEYS):
@@ -63,14 +70,23 @@ def _attend(
         else:
             blocks = tl.load(table + places // BLOCK)
             inside = columns < SIZE
-        keys = cache + (blocks.to(tl.int64) * BLOCK_STRIDE + places % BLOCK * SIZE)[:, None] + columns
-        scores = tl.dot(q, tl.trans(tl.load(keys, inside, 0)), input_precision="ieee") * SCALE
+        starts = cache + (blocks.to(tl.int64) * BLOCK_STRIDE + places % BLOCK * (SIZE + REST))[:, None]
+        keys = tl.load(starts + columns, inside, 0)
+        scores = tl.dot(q, tl.trans(keys), input_precision="ieee")
+        if REST:
+            rest = tl.arange(0, q_rest.shape[1])[None, :]
+            rest_of_keys = tl.load(starts + SIZE + rest, (places < end)[:, None] & (rest < REST), 0)
+            scores = tl.dot(q_rest, tl.trans(rest_of_keys), scores, input_precision="ieee")
+        scores *= SCALE
         if RAGGED:
-            scores = tl.where(places[None, :] <= last, scores, float("-inf"))
+            visible = places[None, :] <= last
+            if WINDOW:
+                visible &= (places[None, :] > last - WINDOW) & (places[None, :] < end)
+            scores = tl.where(visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp2(scores - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
-        values = tl.load(keys + BLOCK * SIZE, inside, 0)
+        values = keys if REST else tl.load(starts + BLOCK * SIZE + columns, inside, 0)
         acc = tl.dot(weights.to(values.dtype), values, acc * decay[:, None], input_precision="ieee")
         total = total * decay + tl.sum(weights, 1)
         peak = new_peak
@@ -86,6 +102,7 @@ def _attention(
     cache: tl.tensor,
     tables: tl.tensor,
     work: tl.tensor,
+    sinks: tl.tensor,
     table_stride: int,
     LIST: tl.constexpr,
     SCALE: tl.constexpr,
@@ -98,6 +115,10 @@ def _attention(
     HEAD_STRIDE: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    REST: tl.constexpr,
+    REST_TILE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SINKS: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
     kv_head = tl.program_id(0)
@@ -118,21 +139,29 @@ def _attention(
         vectors = token * HEADS + kv_head * GROUP + lines % GROUP
         numbers = vectors[:, None] * SIZE + columns
         inside = (token < tokens)[:, None] & (columns < SIZE)
-        q = tl.load(query + first_token * HEADS * SIZE + numbers, inside, 0)
+        queries = query + (first_token * HEADS + vectors[:, None]) * (SIZE + REST)
+        q = tl.load(queries + columns, inside, 0)
+        q_rest = q
+        if REST:
+            rest = tl.arange(0, REST_TILE)[None, :]
+            q_rest = tl.load(queries + SIZE + rest, (token < tokens)[:, None] & (rest < REST), 0)
         acc = tl.zeros((QUERIES, SIZE_TILE), tl.float32)
-        peak = tl.full((QUERIES,), float("-inf"), tl.float32)
+        peak = tl.full((QUERIES,), _LOWEST_PEAK, tl.float32)
         total = tl.zeros((QUERIES,), tl.float32)
+        if SINKS:  # only a tile's last piece counts them
+            peak = tl.where(end_key > position, tl.load(sinks + vectors % HEADS) * _LOG2_E, peak)
+            total += (end_key > position).to(tl.float32)
         last = position + token[:, None]
-        if WIDE:  # it is bound by arithmetic, so the keys that all its tokens see go without a mask
+        if WIDE and not WINDOW:  # it is bound by arithmetic, so keys that all its tokens see get no mask
             seen_by_all = tl.minimum(end_key, position // KEYS * KEYS)
             acc, peak, total = _attend(
-                q, acc, peak, total, cache, table, first_key, seen_by_all, last,
-                SCALE, SIZE, SIZE_TILE, BLOCK, BLOCK_STRIDE, KEYS, False,
+                q, q_rest, acc, peak, total, cache, table, first_key, seen_by_all, last,
+                SCALE, SIZE, SIZE_TILE, BLOCK, BLOCK_STRIDE, KEYS, REST, WINDOW, False,
             )  # fmt: skip
             first_key = seen_by_all
         acc, peak, total = _attend(
-            q, acc, peak, total, cache, table, first_key, end_key, last,
-            SCALE, SIZE, SIZE_TILE, BLOCK, BLOCK_STRIDE, KEYS, True,
+            q, q_rest, acc, peak, total, cache, table, first_key, end_key, last,
+            SCALE, SIZE, SIZE_TILE, BLOCK, BLOCK_STRIDE, KEYS, REST, WINDOW, True,
         )  # fmt: skip
 
         acc /= total[:, None]
@@ -184,29 +213,40 @@ def _merge(
 
 
 def attend(
-    query: Tensor, out: Tensor, partials: Partials, cache: Tensor, batch: Batch, part: Pass, scale: float
+    query: Tensor,
+    out: Tensor,
+    partials: Partials,
+    cache: Tensor,
+    batch: Batch,
+    part: Pass,
+    spec: AttentionSpec,
 ) -> Launch:
     """`cache` is one layer's."""
-    tokens, heads, size = query.shape
-    _, kv_heads, _, block_size, _ = cache.shape
-    args = (query, out, *partials, cache, batch.tables, batch.work, batch.tables.stride(0))
+    tokens, heads, size = out.shape
+    rest = query.shape[2] - size
+    sinks = partials.log_totals if spec.sinks is None else spec.sinks
+    args = (query, out, *partials, cache, batch.tables, batch.work, sinks, batch.tables.stride(0))
     options = {
         "LIST": part.work_list.value,
-        "SCALE": math.log2(math.e) * scale,
+        "SCALE": math.log2(math.e) * spec.scale,
         "HEADS": heads,
-        "GROUP": heads // kv_heads,
+        "GROUP": heads // part.kv_heads,
         "SIZE": size,
         "SIZE_TILE": max(16, triton.next_power_of_2(size)),
-        "BLOCK": block_size,
+        "BLOCK": cache.shape[3],
         "BLOCK_STRIDE": cache.stride(0),
-        "HEAD_STRIDE": cache.stride(1),
+        "HEAD_STRIDE": 0 if spec.latent else cache.stride(1),
         "QUERIES": part.tiles.queries,
         "KEYS": part.tiles.keys,
+        "REST": rest,
+        "REST_TILE": max(16, triton.next_power_of_2(rest)),
+        "WINDOW": spec.window or 0,
+        "SINKS": spec.sinks is not None,
         "WIDE": part.work_list is WorkList.WIDE,
         "num_warps": part.tiles.warps,
         "num_stages": part.tiles.stages,
     }
-    return Launch(_attention, (kv_heads, part.programs(tokens)), args, options)
+    return Launch(_attention, (part.kv_heads, part.programs(tokens)), args, options)
 
 
 def merge(partials: Partials, out: Tensor, batch: Batch, processors: int) -> Launch:

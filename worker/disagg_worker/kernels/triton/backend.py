@@ -7,13 +7,26 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from disagg_worker.kernels.interface import AttentionShape, Batch, HeadNorm, Routes, Routing, Weight
+from disagg_worker.kernels.interface import (
+    Activation,
+    AttentionShape,
+    AttentionSpec,
+    Batch,
+    DeltaRule,
+    DeltaShape,
+    HeadNorm,
+    RouterTerms,
+    Routes,
+    Routing,
+    Weight,
+    WideNorm,
+)
 from disagg_worker.kernels.reference.backend import ReferenceBackend
-from disagg_worker.kernels.triton import attention, draws, experts, pointwise, sampling
+from disagg_worker.kernels.triton import attention, delta_rule, draws, experts, pointwise, sampling
 from disagg_worker.kernels.triton.launch import Launch
-from disagg_worker.kernels.triton.partition import Partitioner
-from disagg_worker.kernels.triton.rope import rope_and_write
-from disagg_worker.kernels.triton.tiles import AttentionTiling, SamplerTiles, attention_tiling
+from disagg_worker.kernels.triton.partition import Partitioner, RowList
+from disagg_worker.kernels.triton.rope import rope_and_write, write_latent
+from disagg_worker.kernels.triton.tiles import AttentionTiling, SamplerTiles, as_launched, attention_tiling
 from disagg_worker.kernels.upload import upload
 from disagg_worker.plan import LogitsProcessors
 
@@ -39,12 +52,26 @@ class TritonBackend(ReferenceBackend):
         self._run(pointwise.rms_norm(x, update, weight, out, eps))
         return out
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
+    def square_sums(self, qkv: Tensor, norm: WideNorm) -> Tensor:
+        sums = qkv.new_empty(len(qkv), 2, dtype=torch.float32)
+        self._run(pointwise.wide_norm(qkv, sums, norm, measures=True))
+        return sums
+
+    def wide_norm(self, qkv: Tensor, square_sums: Tensor, norm: WideNorm) -> None:
+        self._run(pointwise.wide_norm(qkv, square_sums, norm, measures=False))
+
+    def gate(self, x: Tensor, gates: Tensor, silu: bool) -> None:
+        self._run(pointwise.gate(x, gates, silu))
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        self._run(pointwise.soft_cap(x, cap))
+
+    def activate(self, gate_up: Tensor, activation: Activation) -> Tensor:
         out = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
-        self._run(pointwise.silu_mul(gate_up, out))
+        self._run(pointwise.activate(gate_up, out, activation))
         return out
 
-    def route(self, logits: Tensor, routing: Routing, correction: Tensor | None, held: range) -> Routes:
+    def route(self, logits: Tensor, routing: Routing, terms: RouterTerms, held: range) -> Routes:
         weights = logits.new_empty(len(logits), routing.chosen, dtype=torch.float32)
         choices = torch.empty_like(weights, dtype=torch.int32)
         routes = Routes(
@@ -54,7 +81,7 @@ class TritonBackend(ReferenceBackend):
             starts=choices.new_empty(len(held) + 1),
             experts=logits.shape[1],
         )
-        self._run(experts.choose(logits, correction, weights, choices, routing))
+        self._run(experts.choose(logits, terms, weights, choices, routing))
         self._run(experts.sort(choices, routes, held))
         return routes
 
@@ -76,22 +103,31 @@ class TritonBackend(ReferenceBackend):
         self._run(rope_and_write(qkv, query, cache, rope, batch, norm))
         return query
 
-    def partitioner(self, shape: AttentionShape) -> Partitioner:
-        if shape not in self._partitioners:
-            self._partitioners[shape] = Partitioner(shape, self._tiling(shape), self._processors)
-        return self._partitioners[shape]
+    def write_latent(
+        self, query: Tensor, key: Tensor, cache: Tensor, batch: Batch, rope: Tensor, norm: Tensor, eps: float
+    ) -> None:
+        self._run(write_latent(query, key, cache, rope, batch, norm, eps))
 
-    def attention(self, query: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
-        _, heads, head_size = query.shape
-        shape = AttentionShape(heads, cache.shape[1], head_size, query.dtype)
-        passes = self.partitioner(shape).passes(batch.decode_only)
-        outputs = query.new_empty(
-            sum(each.most_partials for each in passes), heads, head_size, dtype=torch.float32
-        )
+    def partitioner(self, shape: AttentionShape | DeltaShape) -> Partitioner | RowList:
+        return RowList() if isinstance(shape, DeltaShape) else self._attention_partitioner(shape)
+
+    def delta_rule(self, x: Tensor, gates: Tensor, rule: DeltaRule, states: Tensor, batch: Batch) -> Tensor:
+        mixed = torch.empty_like(x)
+        out = x.new_empty(len(x), len(rule.rates), rule.shape.value_size)
+        self._run(delta_rule.convolve(x, mixed, rule, states, batch))
+        self._run(delta_rule.scan(mixed, gates, out, rule, states, batch))
+        return out
+
+    def attention(self, query: Tensor, cache: Tensor, batch: Batch, spec: AttentionSpec) -> Tensor:
+        tokens, heads, head_size = query.shape
+        shape = AttentionShape(heads, cache.shape[1], head_size, query.dtype, spec.window, spec.latent)
+        passes = self._attention_partitioner(shape).passes(batch.decode_only)
+        out = query.new_empty(tokens, heads, spec.latent or head_size)
+        most_partials = sum(each.most_partials for each in passes)
+        outputs = out.new_empty(most_partials, *out.shape[1:], dtype=torch.float32)
         partials = attention.Partials(outputs, outputs.new_empty(outputs.shape[:-1]))
-        out = torch.empty_like(query)
         for each in passes:
-            self._run(attention.attend(query, out, partials, cache, batch, each, scale))
+            self._run(attention.attend(query, out, partials, cache, batch, each, spec))
         self._run(attention.merge(partials, out, batch, self._processors))
         return out
 
@@ -113,3 +149,9 @@ class TritonBackend(ReferenceBackend):
         values = torch.empty_like(ids, dtype=torch.float32)
         self._run(sampling.logprobs(logits, ids, values, self._sampler_tiles))
         return ids, values
+
+    def _attention_partitioner(self, shape: AttentionShape) -> Partitioner:
+        if shape not in self._partitioners:
+            launched = as_launched(shape)
+            self._partitioners[shape] = Partitioner(launched, self._tiling(launched), self._processors)
+        return self._partitioners[shape]

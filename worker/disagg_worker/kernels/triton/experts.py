@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from disagg_worker.kernels.interface import NOT_HELD, Routes, Routing, Weight
+from disagg_worker.kernels.interface import NOT_HELD, RouterTerms, Routes, Routing, Weight
 from disagg_worker.kernels.triton.launch import Launch
 from disagg_worker.kernels.triton.tiles import product_tiles
 
@@ -51,6 +51,7 @@ def _in_best_groups(
 def _choose(
     logits: tl.tensor,
     correction: tl.tensor,
+    gains: tl.tensor,
     weights: tl.tensor,
     choices: tl.tensor,
     EXPERTS: tl.constexpr,
@@ -60,6 +61,7 @@ def _choose(
     NORMALIZED: tl.constexpr,
     SIGMOID: tl.constexpr,
     CORRECTED: tl.constexpr,
+    GAINS: tl.constexpr,
     SCALE: tl.constexpr,
     GROUPS: tl.constexpr,
     CHOSEN_GROUPS: tl.constexpr,
@@ -90,6 +92,8 @@ def _choose(
         shares = tl.where(turns == turn, tl.sum(tl.where(experts == expert, scores, 0.0)), shares)
     if NORMALIZED:
         shares /= tl.sum(shares) + 1e-20
+    if GAINS:
+        shares *= tl.load(gains + chosen)
     tl.store(choices + token * CHOSEN + turns, chosen, turns < CHOSEN)
     tl.store(weights + token * CHOSEN + turns, shares * SCALE, turns < CHOSEN)
 
@@ -132,6 +136,7 @@ def _sort(
 def _grouped_product(
     x: tl.tensor,
     matrices: tl.tensor,
+    biases: tl.tensor,
     out: tl.tensor,
     tokens: tl.tensor,
     starts: tl.tensor,
@@ -140,6 +145,7 @@ def _grouped_product(
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     BY_TOKEN: tl.constexpr,
+    BIASED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -168,6 +174,8 @@ def _grouped_product(
             inside = depths < (DEPTH if INPUTS % DEPTH == 0 else INPUTS - done)
             terms = tl.trans(tl.load(right + done, inside, 0))
             acc = tl.dot(tl.load(left + done, inside, 0), terms, acc, input_precision="ieee")
+        if BIASED:
+            acc += tl.load(biases + outputs).to(tl.float32)[None, :]
         at = places.to(tl.int64)[:, None] * OUTPUTS + columns[None, :]
         tl.store(
             out + at, acc.to(out.dtype.element_ty), (places < end)[:, None] & (columns < OUTPUTS)[None, :]
@@ -198,9 +206,7 @@ def _combine(
     tl.store(out + token * WIDTH + columns, total.to(out.dtype.element_ty), columns < WIDTH)
 
 
-def choose(
-    logits: Tensor, correction: Tensor | None, weights: Tensor, choices: Tensor, routing: Routing
-) -> Launch:
+def choose(logits: Tensor, terms: RouterTerms, weights: Tensor, choices: Tensor, routing: Routing) -> Launch:
     tokens, experts = logits.shape
     options = {
         "EXPERTS": experts,
@@ -209,15 +215,15 @@ def choose(
         "CHOSEN_TILE": triton.next_power_of_2(routing.chosen),
         "NORMALIZED": routing.normalized,
         "SIGMOID": routing.sigmoid,
-        "CORRECTED": correction is not None,
+        "CORRECTED": terms.correction is not None,
+        "GAINS": terms.gains is not None,
         "SCALE": routing.scale,
         "GROUPS": routing.groups,
         "CHOSEN_GROUPS": routing.chosen_groups,
         "num_warps": 1,
     }
-    return Launch(
-        _choose, (tokens,), (logits, logits if correction is None else correction, weights, choices), options
-    )
+    given = (logits if each is None else each for each in terms)
+    return Launch(_choose, (tokens,), (logits, *given, weights, choices), options)
 
 
 def sort(choices: Tensor, routes: Routes, held: range) -> Launch:
@@ -242,6 +248,7 @@ def grouped_product(x: Tensor, weight: Weight, out: Tensor, routes: Routes, by_t
         "OUTPUTS": weight.outputs,
         "INPUTS": weight.inputs,
         "BY_TOKEN": by_token,
+        "BIASED": weight.bias is not None,
         "ROWS": tiles.rows,
         "COLUMNS": tiles.columns,
         "DEPTH": tiles.depth,
@@ -249,7 +256,10 @@ def grouped_product(x: Tensor, weight: Weight, out: Tensor, routes: Routes, by_t
         "num_stages": tiles.stages,
     }
     grid = (triton.cdiv(weight.outputs, tiles.columns), most_tiles)
-    return Launch(_grouped_product, grid, (x, weight.data, out, routes.tokens, routes.starts), options)
+    biases = weight.data if weight.bias is None else weight.bias
+    return Launch(
+        _grouped_product, grid, (x, weight.data, biases, out, routes.tokens, routes.starts), options
+    )
 
 
 def combine(outputs: Tensor, routes: Routes, shared: Tensor | None, out: Tensor) -> Launch:

@@ -67,6 +67,8 @@ class Pass(NamedTuple):
     tile_tokens: int
     shares: int
     """The keys of all its tiles are divided into about this many runs."""
+    kv_heads: int
+    window: int | None
 
     @property
     def most_partials(self) -> int:
@@ -85,7 +87,7 @@ class Partitioner:
     def __init__(self, shape: AttentionShape, tiling: AttentionTiling, processors: int) -> None:
         def make(work_list: WorkList, tiles: AttentionTiles) -> Pass:
             shares = -(-tiles.programs * processors // shape.kv_heads)
-            return Pass(work_list, tiles, tiles.queries // shape.group, shares)
+            return Pass(work_list, tiles, tiles.queries // shape.group, shares, shape.kv_heads, shape.window)
 
         self._decode = [make(WorkList.NARROW, tiling.decode)]
         self._mixed = [make(WorkList.NARROW, tiling.narrow), make(WorkList.WIDE, tiling.wide)]
@@ -98,9 +100,7 @@ class Partitioner:
         return 2 * len(WorkList) + pieces * len(Pieces._fields) + tokens * len(Merges._fields)
 
     def partition(self, rows: Rows) -> NDArray[np.int32]:
-        whole = _Tiles(
-            rows.counts.cumsum() - rows.counts, rows.counts, rows.slots, rows.lengths - rows.counts
-        )
+        whole = _whole(rows)
         if rows.decode_only:
             narrow, merges = _split(whole, self._decode[0], 0)
             return _end_to_end(narrow, narrow[:0], merges)
@@ -110,6 +110,22 @@ class Partitioner:
         prompts = _cut(_Tiles(*(each[is_wide] for each in whole)), wide_pass.tile_tokens)
         wide, wide_merges = _split(prompts, wide_pass, narrow_pass.most_partials)
         return _end_to_end(narrow, wide, np.concatenate([narrow_merges, wide_merges]))
+
+
+class RowList:
+    """A recurrent layer takes whole rows. Its work is their number, and then a line for each."""
+
+    FIELDS = len(_Tiles._fields)
+
+    def capacity(self, tokens: int) -> int:
+        return 1 + tokens * self.FIELDS
+
+    def partition(self, rows: Rows) -> NDArray[np.int32]:
+        return np.concatenate([[len(rows.slots)], np.array(_whole(rows)).T.ravel()], dtype=np.int32)
+
+
+def _whole(rows: Rows) -> _Tiles:
+    return _Tiles(rows.counts.cumsum() - rows.counts, rows.counts, rows.slots, rows.lengths - rows.counts)
 
 
 def _cut(rows: _Tiles, size: int) -> _Tiles:
@@ -122,10 +138,11 @@ def _cut(rows: _Tiles, size: int) -> _Tiles:
 def _split(tiles: _Tiles, launch: Pass, first_partial: int) -> tuple[Ints, Ints]:
     """Returns a line for each piece, and one for each merge.
 
-    A tile is split only within the keys that all its tokens see, so that no token's part of a piece is empty.
+    A tile is split only within the keys that its first token sees, into runs that are longer than the tile.
+    So no token's part of a piece is empty.
     """
     keys = launch.tiles.keys
-    seen = tiles.position + 1
+    seen = np.minimum(tiles.position + 1, launch.window) if launch.window else tiles.position + 1
     share = max(launch.tiles.least_keys, -(-int(seen.sum()) // launch.shares))
     run = -(-seen // (keys * -(-seen // share))) * keys
     splits = -(-seen // run)
@@ -135,7 +152,7 @@ def _split(tiles: _Tiles, launch: Pass, first_partial: int) -> tuple[Ints, Ints]
 
     tile, index = _each_of(splits)
     first_token, tokens, slot, position = (each[tile] for each in tiles)
-    first_key = index * run[tile]
+    first_key = position + 1 - seen[tile] + index * run[tile]
     end_key = np.where(index + 1 == splits[tile], position + tokens, first_key + run[tile])
     own_partial = np.where(is_split[tile], partial[tile] + index * tokens, WHOLE)
     pieces = Pieces(first_token, tokens, slot, position, first_key, end_key, own_partial)

@@ -1,4 +1,4 @@
-"""RoPE, with Qwen3's norm of each head before it and the KV write after it."""
+"""RoPE, with the norm of each head before it and the KV write after it."""
 
 import triton
 import triton.language as tl
@@ -11,6 +11,7 @@ from disagg_worker.kernels.triton.launch import Launch
 @triton.jit
 def _rotate(
     source: tl.tensor,
+    source_stride: tl.constexpr,
     target: tl.tensor,
     target_stride: tl.constexpr,
     rope: tl.tensor,
@@ -24,8 +25,8 @@ def _rotate(
 ) -> None:
     heads, columns = tl.arange(0, HEAD_TILE)[:, None], tl.arange(0, HALF_TILE)[None, :]
     inside = (heads < HEADS) & (columns < HALF)
-    low = tl.load(source + heads * 2 * HALF + columns, inside, 0).to(tl.float32)
-    high = tl.load(source + heads * 2 * HALF + HALF + columns, inside, 0).to(tl.float32)
+    low = tl.load(source + heads * source_stride + columns, inside, 0).to(tl.float32)
+    high = tl.load(source + heads * source_stride + HALF + columns, inside, 0).to(tl.float32)
     if NORM:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + eps)[:, None]
         low *= scale * tl.load(norm + columns, columns < HALF, 0).to(tl.float32)
@@ -33,6 +34,7 @@ def _rotate(
     cos = tl.load(rope + columns, columns < HALF, 0)
     sin = tl.load(rope + HALF + columns, columns < HALF, 0)
     at = target + heads * target_stride + columns
+    tl.debug_barrier()  # the target may be the source, and several threads may hold one number
     tl.store(at, (low * cos - high * sin).to(target.dtype.element_ty), inside)
     tl.store(at + HALF, (high * cos + low * sin).to(target.dtype.element_ty), inside)
 
@@ -57,6 +59,7 @@ def _rope_and_write(
     BLOCK: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
     NORM: tl.constexpr,
+    NORM_VALUES: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     qkv += token * (HEADS + 2 * KV_HEADS) * SIZE
@@ -66,13 +69,51 @@ def _rope_and_write(
     cache += index // BLOCK * KV_HEADS * HEAD_STRIDE + index % BLOCK * SIZE
     half: tl.constexpr = SIZE // 2
     half_tile: tl.constexpr = SIZE_TILE // 2
-    _rotate(qkv, query, SIZE, rope, query_norm, eps, HEADS, HEAD_TILE, half, half_tile, NORM)
+    _rotate(qkv, SIZE, query, SIZE, rope, query_norm, eps, HEADS, HEAD_TILE, half, half_tile, NORM)
     key = qkv + HEADS * SIZE
-    _rotate(key, cache, HEAD_STRIDE, rope, key_norm, eps, KV_HEADS, KV_TILE, half, half_tile, NORM)
+    _rotate(key, SIZE, cache, HEAD_STRIDE, rope, key_norm, eps, KV_HEADS, KV_TILE, half, half_tile, NORM)
     heads, columns = tl.arange(0, KV_TILE)[:, None], tl.arange(0, SIZE_TILE)[None, :]
     inside = (heads < KV_HEADS) & (columns < SIZE)
-    value = tl.load(key + (KV_HEADS + heads) * SIZE + columns, inside)
+    value = tl.load(key + (KV_HEADS + heads) * SIZE + columns, inside, 0)
+    if NORM_VALUES:
+        wide = value.to(tl.float32)
+        value = (wide * tl.rsqrt(tl.sum(wide * wide, 1) / SIZE + eps)[:, None]).to(value.dtype)
     tl.store(cache + heads * HEAD_STRIDE + BLOCK * SIZE + columns, value, inside)
+
+
+@triton.jit
+def _write_latent(
+    query: tl.tensor,
+    key: tl.tensor,
+    cache: tl.tensor,
+    rope: tl.tensor,
+    positions: tl.tensor,
+    cache_indices: tl.tensor,
+    norm: tl.tensor,
+    eps: float,
+    HEADS: tl.constexpr,
+    HEAD_TILE: tl.constexpr,
+    RANK: tl.constexpr,
+    RANK_TILE: tl.constexpr,
+    HALF: tl.constexpr,
+    HALF_TILE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
+) -> None:
+    size: tl.constexpr = RANK + 2 * HALF
+    token = tl.program_id(0).to(tl.int64)
+    query += token * HEADS * size + RANK
+    key += token * size
+    rope += tl.load(positions + token).to(tl.int64) * 2 * HALF
+    index = tl.load(cache_indices + token).to(tl.int64)
+    cache += index // BLOCK * BLOCK_STRIDE + index % BLOCK * size
+    _rotate(query, size, query, size, rope, norm, eps, HEADS, HEAD_TILE, HALF, HALF_TILE, False)
+    _rotate(key + RANK, size, cache + RANK, size, rope, norm, eps, 1, 1, HALF, HALF_TILE, False)
+    columns = tl.arange(0, RANK_TILE)
+    latent = tl.load(key + columns, columns < RANK, 0).to(tl.float32)
+    latent *= tl.rsqrt(tl.sum(latent * latent) / RANK + eps)
+    latent *= tl.load(norm + columns, columns < RANK, 0).to(tl.float32)
+    tl.store(cache + columns, latent.to(cache.dtype.element_ty), columns < RANK)
 
 
 def rope_and_write(
@@ -81,7 +122,15 @@ def rope_and_write(
     """Leaves the rotated queries in `query`. `cache` is one layer's."""
     tokens, heads, size = query.shape
     _, kv_heads, _, block_size, _ = cache.shape
-    args = (qkv, query, cache, rope, batch.positions, batch.cache_indices, *(norm or (qkv, qkv, 0.0)))
+    args = (
+        qkv,
+        query,
+        cache,
+        rope,
+        batch.positions,
+        batch.cache_indices,
+        *(norm[:3] if norm else (qkv, qkv, 0.0)),
+    )
     options = {
         "HEADS": heads,
         "HEAD_TILE": triton.next_power_of_2(heads),
@@ -92,6 +141,25 @@ def rope_and_write(
         "BLOCK": block_size,
         "HEAD_STRIDE": cache.stride(1),
         "NORM": norm is not None,
+        "NORM_VALUES": norm is not None and norm.values,
         "num_warps": 4 if heads * size <= 4096 else 8,
     }
     return Launch(_rope_and_write, (tokens,), args, options)
+
+
+def write_latent(
+    query: Tensor, key: Tensor, cache: Tensor, rope: Tensor, batch: Batch, norm: Tensor, eps: float
+) -> Launch:
+    tokens, heads, _ = query.shape
+    args = (query, key, cache, rope, batch.positions, batch.cache_indices, norm, eps)
+    options = {
+        "HEADS": heads,
+        "HEAD_TILE": triton.next_power_of_2(heads),
+        "RANK": len(norm),
+        "RANK_TILE": triton.next_power_of_2(len(norm)),
+        "HALF": rope.shape[2],
+        "HALF_TILE": triton.next_power_of_2(rope.shape[2]),
+        "BLOCK": cache.shape[3],
+        "BLOCK_STRIDE": cache.stride(0),
+    }
+    return Launch(_write_latent, (tokens,), args, options)

@@ -1,5 +1,6 @@
 """The kernels' tile sizes. They come from the compiler's output, and `make gpu-check` tries others."""
 
+import math
 from typing import NamedTuple
 
 from disagg_worker.kernels.interface import AttentionShape
@@ -45,18 +46,25 @@ class ProductTiles(NamedTuple):
 # By the bytes of a number and a head's padded size. float32 products run without tensor cores, where large
 # tiles spill.
 _NARROW = {
-    2: {64: (32, 64, 4, 5), 128: (32, 64, 4, 5), 256: (32, 32, 4, 5)},
-    4: {64: (16, 32, 4, 3), 128: (16, 32, 8, 2), 256: (16, 16, 4, 2)},
+    2: {64: (32, 64, 4, 5), 128: (32, 64, 4, 5), 256: (32, 32, 4, 5), 512: (16, 16, 8, 5)},
+    4: {64: (16, 32, 4, 3), 128: (16, 32, 8, 2), 256: (16, 16, 4, 2), 512: (16, 16, 8, 1)},
 }
 _WIDE = {
-    2: {64: (128, 64, 8, 5), 128: (128, 64, 8, 5), 256: (64, 32, 8, 2)},
-    4: {64: (32, 32, 8, 2), 128: (16, 32, 8, 2), 256: (16, 16, 4, 2)},
+    2: {64: (128, 64, 8, 5), 128: (128, 64, 8, 5), 256: (64, 32, 8, 2), 512: (32, 16, 8, 2)},
+    4: {64: (32, 32, 8, 2), 128: (16, 32, 8, 2), 256: (16, 16, 4, 2), 512: (16, 16, 8, 1)},
 }
 _LEAST_LINES = 16  # that `tl.dot` takes
 
 
+def as_launched(shape: AttentionShape) -> AttentionShape:
+    """All heads share a latent, but a program has registers for few. Each such set acts as a KV head."""
+    if not shape.latent:
+        return shape
+    return shape._replace(kv_heads=shape.heads // math.gcd(shape.heads, _LEAST_LINES))
+
+
 def attention_tiling(shape: AttentionShape) -> AttentionTiling:
-    size = max(64, _power_of_2(shape.head_size))
+    size = max(64, _power_of_2(shape.latent or shape.head_size))
     narrow = AttentionTiles(*_NARROW[shape.dtype.itemsize][size], programs=6, least_keys=256)
     wide = AttentionTiles(*_WIDE[shape.dtype.itemsize][size], programs=2, least_keys=1024)
     kinds = narrow._replace(queries=_LEAST_LINES), narrow, wide

@@ -5,15 +5,26 @@ from torch import Tensor
 from disagg_worker.model.layers.context import Context
 
 
-class RMSNorm:
-    def __init__(self, context: Context, name: str, size: int) -> None:
-        self.weight = context.backend.pack_vector(context.weights.take(f"{name}.weight", size))
-        self._backend = context.backend
-        self._eps = context.config.norm_eps
+def norm_weight(context: Context, name: str, size: int) -> Tensor:
+    weight = context.weights.take(f"{name}.weight", size)
+    offset = context.config.norm_offset
+    return weight.float() + offset if offset else weight  # 16 bits would lose most of a small weight
 
-    def __call__(self, residual: Tensor, update: Tensor | None) -> Tensor:
+
+class RMSNorm:
+    def __init__(self, context: Context, weight: Tensor, eps: float | None = None) -> None:
+        self._weight = context.backend.pack_vector(weight)
+        self._backend = context.backend
+        self._eps = eps or context.config.norm_eps
+
+    @classmethod
+    def stored(cls, context: Context, name: str) -> "RMSNorm":
+        """Returns a norm of the hidden state."""
+        return cls(context, norm_weight(context, name, context.config.hidden_size))
+
+    def __call__(self, residual: Tensor, update: Tensor | None = None) -> Tensor:
         """An `update` is first added to `residual`, in place."""
-        return self._backend.rms_norm(residual, self.weight, self._eps, update)
+        return self._backend.rms_norm(residual, self._weight, self._eps, update)
 
 
 class Scale:

@@ -6,7 +6,13 @@ import torch
 from torch import Tensor
 
 from disagg_worker.model.architecture import Architecture
-from disagg_worker.model.rope_scaling import LinearScaling, Llama3Scaling, LongRopeScaling, YarnScaling
+from disagg_worker.model.rope_scaling import (
+    LinearScaling,
+    Llama3Scaling,
+    LongRopeScaling,
+    ProportionalScaling,
+    YarnScaling,
+)
 
 
 def rope_table(config: Architecture, length: int) -> Tensor:
@@ -43,6 +49,8 @@ def _frequencies(config: Architecture) -> tuple[Tensor, float]:
     match scaling := config.rope_scaling:
         case LinearScaling():
             return frequencies / scaling.factor, 1
+        case ProportionalScaling():
+            return frequencies[: int(scaling.share * size // 2)] / scaling.factor, 1
         case LongRopeScaling():
             return 1.0 / (torch.tensor(scaling.factors) * periods), scaling.amplitude
         case Llama3Scaling():

@@ -1,6 +1,24 @@
 """A file for each family of models."""
 
-from disagg_worker.model.models import glm4_moe, granite, llama, mistral, mixtral, qwen2, qwen3, qwen3_moe
+from disagg_worker.model.models import (
+    deepseek_v3,
+    gemma3,
+    gemma4,
+    glm4_moe,
+    gpt_oss,
+    granite,
+    llama,
+    minimax_m2,
+    mistral,
+    mixtral,
+    olmo2,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_moe,
+    qwen3_next,
+)
 
 FAMILIES = {
     "llama": llama.FAMILY,
@@ -8,9 +26,21 @@ FAMILIES = {
     "qwen2": qwen2.FAMILY,
     "qwen3": qwen3.FAMILY,
     "qwen3_moe": qwen3_moe.FAMILY,
+    "qwen3_vl_text": qwen3.FAMILY,
+    "qwen3_vl_moe_text": qwen3_moe.VL_FAMILY,
     "mixtral": mixtral.FAMILY,
     "granite": granite.FAMILY,
     "granitemoe": granite.MOE_FAMILY,
+    "gpt_oss": gpt_oss.FAMILY,
+    "gemma3_text": gemma3.FAMILY,
+    "gemma4_text": gemma4.FAMILY,
+    "deepseek_v3": deepseek_v3.FAMILY,
     "glm4_moe": glm4_moe.FAMILY,
+    "minimax_m2": minimax_m2.FAMILY,
+    "qwen3_next": qwen3_next.FAMILY,
+    "qwen3_5_text": qwen3_5.FAMILY,
+    "qwen3_5_moe_text": qwen3_5.MOE_FAMILY,
+    "phi3": phi3.FAMILY,
+    "olmo2": olmo2.FAMILY,
 }
 """The families that are served, by the `model_type` of their configs."""

@@ -9,9 +9,13 @@ from disagg_worker.kernels.interface import Batch
 from disagg_worker.model.architecture import Architecture
 from disagg_worker.model.layers.context import Context
 
+Mixer = Callable[[Tensor, Batch, Tensor], Tensor]
+"""Attention, or what takes its place, takes the hidden state, the batch and the layer's cache."""
+
 
 class DecoderLayer(Protocol):
-    def __init__(self, context: Context, index: int, rope: Tensor) -> None: ...
+    def __init__(self, context: Context, index: int, rope: Tensor) -> None:
+        """The context's config describes this layer: it has a window only if this layer does."""
 
     def __call__(self, residual: Tensor, update: Tensor | None, batch: Batch, cache: Tensor) -> Tensor:
         """Adds the last layer's `update` to the residual stream, and returns its own for the next to add."""

@@ -3,18 +3,21 @@
 import dataclasses
 from typing import Any
 
-from disagg_worker.model.architecture import Architecture, experts_in_every_layer, read_dense
+from disagg_worker.model.architecture import Architecture
 from disagg_worker.model.layers.context import Context
-from disagg_worker.model.layers.experts import Fused, MixtureOfExperts
+from disagg_worker.model.layers.expert_storage import Fused
+from disagg_worker.model.layers.experts import MixtureOfExperts, Router
 from disagg_worker.model.models.family import Family
 from disagg_worker.model.models.llama import LlamaLayer
+from disagg_worker.model.models.reading import experts_in_every_layer, read_dense
 
 
 class GraniteMoeLayer(LlamaLayer):
     @staticmethod
     def experts(context: Context, name: str) -> MixtureOfExperts:
         storage = Fused(gate_up="input_linear.weight", down="output_linear.weight")
-        return MixtureOfExperts(context, f"{name}.block_sparse_moe", storage, router="router.layer")
+        block = f"{name}.block_sparse_moe"
+        return MixtureOfExperts(context, block, storage, Router(context, f"{block}.router.layer"))
 
 
 def read(config: Any, max_length: int) -> Architecture:

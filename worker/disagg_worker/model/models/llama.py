@@ -6,34 +6,40 @@ from typing import Any
 from torch import Tensor
 
 from disagg_worker.kernels.interface import Batch
-from disagg_worker.model.architecture import Architecture, read_dense
+from disagg_worker.model.architecture import Architecture
 from disagg_worker.model.layers.attention import Attention
 from disagg_worker.model.layers.context import Context
-from disagg_worker.model.layers.experts import MixtureOfExperts, Separate
+from disagg_worker.model.layers.experts import MixtureOfExperts
 from disagg_worker.model.layers.mlp import GatedMLP
 from disagg_worker.model.layers.norm import RMSNorm, Scale
-from disagg_worker.model.models.family import Family
+from disagg_worker.model.models.family import Family, Mixer
+from disagg_worker.model.models.reading import read_dense
 
 
 class LlamaLayer:
+    """A family whose parts differ, or are stored elsewhere, replaces the methods that make them."""
+
     def __init__(self, context: Context, index: int, rope: Tensor) -> None:
         config = context.config
         name = f"model.layers.{index}"
-        self._attention_norm = RMSNorm(context, f"{name}.input_layernorm", config.hidden_size)
-        self._attention = Attention(context, f"{name}.self_attn", rope)
-        self._mlp_norm = RMSNorm(context, f"{name}.post_attention_layernorm", config.hidden_size)
+        self._attention_norm = RMSNorm.stored(context, f"{name}.input_layernorm")
+        self._attention = self.attention(context, name, rope)
+        self._mlp_norm = RMSNorm.stored(context, f"{name}.post_attention_layernorm")
         has_experts = config.experts and index in config.experts.layers
-        self._mlp = (
-            self.experts(context, name)
-            if has_experts
-            else GatedMLP(context, f"{name}.mlp", config.intermediate_size)
-        )
+        self._mlp = self.experts(context, name) if has_experts else self.mlp(context, name)
         self._scaled = Scale(context, config.update_scale)
 
     @staticmethod
+    def attention(context: Context, name: str, rope: Tensor) -> Mixer:
+        return Attention(context, f"{name}.self_attn", rope)
+
+    @staticmethod
+    def mlp(context: Context, name: str) -> GatedMLP:
+        return GatedMLP(context, f"{name}.mlp", context.config.intermediate_size)
+
+    @staticmethod
     def experts(context: Context, name: str) -> MixtureOfExperts:
-        """A family with experts says here where its checkpoints keep them."""
-        return MixtureOfExperts(context, f"{name}.mlp", Separate())
+        return MixtureOfExperts(context, f"{name}.mlp")
 
     def __call__(self, residual: Tensor, update: Tensor | None, batch: Batch, cache: Tensor) -> Tensor:
         update = self._scaled(self._attention(self._attention_norm(residual, update), batch, cache))

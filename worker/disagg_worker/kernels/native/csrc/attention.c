@@ -6,21 +6,25 @@
 // sequence was cut into steps.
 //
 // No copy of a sequence is gathered. Only the tile in hand is laid out for `multiply_strip`, on the stack.
+#include <float.h>
+
 #include "cache.h"
 #include "pool.h"
+#include "rows.h"
 #include "tile.h"
 
 enum { QUERIES = 120, KEYS = 64 };
 
 struct attention {
   struct cache cache;
+  struct rows rows;
   const float *query;  // [tokens][heads][head size]
-  float *out;
-  const int32_t *tables;  // [slots][table stride]
-  int64_t table_stride;
-  const int32_t *slots, *lengths, *starts;  // by row
-  int64_t rows, heads;
+  float *out;          // [tokens][heads][value size]
+  int64_t heads;
   double scale;
+  int64_t window;
+  const float *sinks;  // or NULL
+  int64_t value_size;
 };
 
 // The running softmax of a piece's queries.
@@ -53,12 +57,13 @@ INLINE void transpose_four(uint32_t *columns, const char *const keys[4], int64_t
     for (int key = 0; key < 4; key++) memcpy(columns + word * PANEL + key, keys[key] + 4 * word, 4);
 }
 
-// Finds a tile's keys, and starts to fetch them and their values. The last one stands in for those that
-// the row does not have, since memory that was never written may hold a NaN.
+// Finds the keys of the tile at `tile` that lie from `oldest` to `end`, and starts to fetch them and their
+// values. The last one stands in for the others, whose memory is not the row's and may hold a NaN.
 static void locate(const char *keys[KEYS], const struct cache *cache, const int32_t *table, int64_t kv_head,
-                   int64_t first, int64_t count) {
-  int64_t block = first / cache->block_size, offset = first % cache->block_size;
-  for (int64_t key = 0; key < count; key++) {
+                   int64_t tile, int64_t oldest, int64_t end) {
+  const int64_t skipped = most(0, oldest - tile), count = least(KEYS, end - tile);
+  int64_t block = (tile + skipped) / cache->block_size, offset = (tile + skipped) % cache->block_size;
+  for (int64_t key = skipped; key < count; key++) {
     keys[key] = key_at(cache, table[block], kv_head, offset);
     for (int64_t byte = 0; byte < cache->head_size * cache->number_bytes; byte += 64) {
       __builtin_prefetch(keys[key] + byte, 0, 2);
@@ -69,6 +74,7 @@ static void locate(const char *keys[KEYS], const struct cache *cache, const int3
       offset = 0;
     }
   }
+  for (int64_t key = 0; key < skipped; key++) keys[key] = keys[count - 1];
   for (int64_t key = count; key < KEYS; key++) keys[key] = keys[count - 1];
 }
 
@@ -94,10 +100,11 @@ static void score(float scores[][KEYS], const float *queries, int64_t query_coun
   }
 }
 
-// Turns one query's scores into weights, of which the first `visible` count, and rescales its sums.
-static void weigh(struct softmax *softmax, int64_t query, float *scores, int64_t visible, int64_t padded) {
-  for (int key = 0; visible < KEYS && key < KEYS; key += LANES) {
-    ints seen = lane_numbers() + key < (int32_t)visible;
+// Turns one query's scores into weights, of which those from `first` to `end` count, and rescales its sums.
+static void weigh(struct softmax *softmax, int64_t query, float *scores, int64_t first, int64_t end,
+                  int64_t padded) {
+  for (int key = 0; (first > 0 || end < KEYS) && key < KEYS; key += LANES) {
+    ints seen = (lane_numbers() + key >= (int32_t)first) & (lane_numbers() + key < (int32_t)end);
     store(scores + key, choose(seen, load(scores + key), splat(-INFINITY)));
   }
   floats peaks = splat(softmax->peaks[query]);
@@ -132,10 +139,11 @@ INLINE void copy_values(float strip[restrict][STRIP], const char *const *keys, i
 }
 
 static void add_values(float *sums, float weights[][KEYS], int64_t query_count, const char *const *keys,
-                       int64_t key_count, const struct cache *cache, int64_t padded) {
+                       int64_t key_count, const struct cache *cache, int64_t value_size) {
+  const int64_t padded = divide_up(value_size, STRIP) * STRIP;
   _Alignas(64) float strip[KEYS][STRIP];
   for (int64_t first = 0; first < padded; first += STRIP) {
-    const int64_t columns = least(STRIP, cache->head_size - first);
+    const int64_t columns = least(STRIP, value_size - first);
     const int64_t distance = value_distance(cache) + first * cache->number_bytes;
     if (columns == STRIP) {  // the compiler makes the most of a constant width
       copy_values(strip, keys, key_count, distance, STRIP, cache);
@@ -162,11 +170,11 @@ static void add_values(float *sums, float weights[][KEYS], int64_t query_count, 
 
 // Numbers a KV head's pieces so that every row has enough of them, and at most one too many.
 INLINE int64_t first_piece_of(const struct attention *a, int64_t row) {
-  return a->starts[row] * (a->heads / a->cache.kv_heads) / QUERIES + row;
+  return a->rows.starts[row] * (a->heads / a->cache.kv_heads) / QUERIES + row;
 }
 
 static int64_t row_of(const struct attention *a, int64_t piece) {
-  int64_t low = 0, high = a->rows;
+  int64_t low = 0, high = a->rows.count;
   while (high - low > 1) {
     int64_t middle = (low + high) / 2;
     *(first_piece_of(a, middle) <= piece ? &low : &high) = middle;
@@ -177,53 +185,58 @@ static int64_t row_of(const struct attention *a, int64_t piece) {
 // A row's queries are numbered token by token, and within a token by the heads that share the KV head.
 static void attend(const struct attention *a, int64_t row, int64_t kv_head, int64_t first, int64_t count) {
   const struct cache *cache = &a->cache;
-  const int64_t size = cache->head_size, padded = divide_up(size, STRIP) * STRIP;
+  const int64_t size = cache->head_size, padded = divide_up(a->value_size, STRIP) * STRIP;
   const int64_t group = a->heads / cache->kv_heads;
-  const int64_t first_position = a->lengths[row] - (a->starts[row + 1] - a->starts[row]);
+  const int64_t first_position = position_of(&a->rows, row);
   const float scale = a->scale;
   _Alignas(64) float queries[QUERIES * MAX_HEAD_SIZE], scores[QUERIES][KEYS];
-  int64_t offsets[QUERIES], positions[QUERIES];
+  int64_t vectors[QUERIES], positions[QUERIES];
   struct softmax softmax;
   for (int64_t query = 0; query < count; query++) {
     int64_t token = (first + query) / group, head = kv_head * group + (first + query) % group;
-    offsets[query] = ((a->starts[row] + token) * a->heads + head) * size;
+    vectors[query] = (a->rows.starts[row] + token) * a->heads + head;
     positions[query] = first_position + token;
     for (int64_t index = 0; index < size; index++)
-      queries[query * size + index] = a->query[offsets[query] + index] * scale;
-    softmax.peaks[query] = -INFINITY;
-    softmax.totals[query] = splat(0);
+      queries[query * size + index] = a->query[vectors[query] * size + index] * scale;
+    // The peak is finite, because a window may hide the whole first tile from a query.
+    softmax.peaks[query] = a->sinks ? a->sinks[head] : -FLT_MAX;
+    softmax.totals[query] = (floats){a->sinks ? 1 : 0};
   }
   memset(softmax.sums, 0, count * padded * sizeof(float));
 
-  const int32_t *table = a->tables + a->slots[row] * a->table_stride;
-  const int64_t length = positions[count - 1] + 1;
+  const int32_t *table = table_of(&a->rows, row);
+  const int64_t oldest = most(0, positions[0] + 1 - a->window), length = positions[count - 1] + 1;
+  const int64_t first_tile = oldest / KEYS * KEYS;
   const char *tiles[2][KEYS];
-  locate(tiles[0], cache, table, kv_head, 0, least(KEYS, length));
-  for (int64_t key = 0; key < length; key += KEYS) {
+  locate(tiles[first_tile / KEYS % 2], cache, table, kv_head, first_tile, oldest, length);
+  for (int64_t key = first_tile; key < length; key += KEYS) {
     const char **keys = tiles[key / KEYS % 2], **next_keys = tiles[1 - key / KEYS % 2];
     int64_t key_count = least(KEYS, length - key), next = key + KEYS;
-    if (next < length) locate(next_keys, cache, table, kv_head, next, least(KEYS, length - next));
+    if (next < length) locate(next_keys, cache, table, kv_head, next, oldest, length);
     score(scores, queries, count, keys, key_count, cache);
-    for (int64_t query = 0; query < count; query++)
-      weigh(&softmax, query, scores[query], positions[query] + 1 - key, padded);
-    add_values(softmax.sums, scores, count, keys, key_count, cache, padded);
+    for (int64_t query = 0; query < count; query++) {
+      int64_t end = positions[query] + 1 - key;
+      weigh(&softmax, query, scores[query], most(0, end - a->window), end, padded);
+    }
+    add_values(softmax.sums, scores, count, keys, key_count, cache, a->value_size);
   }
 
   for (int64_t query = 0; query < count; query++) {
-    float total = sum_of_lanes(softmax.totals[query]), *out = a->out + offsets[query];
-    for (int64_t index = 0; index < size; index++) out[index] = softmax.sums[query * padded + index] / total;
+    float total = sum_of_lanes(softmax.totals[query]), *out = a->out + vectors[query] * a->value_size;
+    for (int64_t index = 0; index < a->value_size; index++)
+      out[index] = softmax.sums[query * padded + index] / total;
   }
 }
 
 static void attention_piece(const void *arguments, int64_t piece, int thread) {
   (void)thread;
   const struct attention *a = arguments;
-  int64_t per_head = first_piece_of(a, a->rows), row = row_of(a, piece % per_head);
+  int64_t per_head = first_piece_of(a, a->rows.count), row = row_of(a, piece % per_head);
   int64_t first = (piece % per_head - first_piece_of(a, row)) * QUERIES;
-  int64_t queries = (a->starts[row + 1] - a->starts[row]) * (a->heads / a->cache.kv_heads);
+  int64_t queries = tokens_in(&a->rows, row) * (a->heads / a->cache.kv_heads);
   if (first < queries) attend(a, row, piece / per_head, first, least(QUERIES, queries - first));
 }
 
 EXPORT void attention(struct pool *pool, const struct attention *a) {
-  run_pieces(pool, attention_piece, a, first_piece_of(a, a->rows) * a->cache.kv_heads);
+  run_pieces(pool, attention_piece, a, first_piece_of(a, a->rows.count) * a->cache.kv_heads);
 }

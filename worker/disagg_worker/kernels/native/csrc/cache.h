@@ -3,12 +3,14 @@
 
 #include "vector.h"
 
-enum { MAX_HEAD_SIZE = 256 };
+enum { MAX_HEAD_SIZE = 576 };
 
 struct cache {
   char *data;                         // the layer's first key in the first block
   int64_t block_stride, head_stride;  // in bytes
-  int64_t kv_heads, block_size, head_size;
+  int64_t kv_heads;
+  int64_t parts;  // 2 for keys and values, and 1 for latents, whose values are the start of their keys
+  int64_t block_size, head_size;
   int64_t number_bytes;  // 4 for floats, and 2 for bfloat16
 };
 
@@ -19,5 +21,5 @@ INLINE char *key_at(const struct cache *cache, int64_t block, int64_t kv_head, i
 
 // How many bytes a token's value lies after its key.
 INLINE int64_t value_distance(const struct cache *cache) {
-  return cache->block_size * cache->head_size * cache->number_bytes;
+  return (cache->parts - 1) * cache->block_size * cache->head_size * cache->number_bytes;
 }

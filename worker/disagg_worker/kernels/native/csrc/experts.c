@@ -5,7 +5,8 @@
 enum { NOT_HELD = -1 };  // interface.py has this too, and says what the arrays mean
 
 struct route {
-  const float *logits, *correction;  // the correction may be NULL
+  const float *logits;
+  const float *correction, *gains;  // each may be NULL
   float *weights;
   int32_t *places, *tokens, *starts;
   int64_t count, experts, first_held, held;
@@ -71,7 +72,7 @@ static void route_piece(const void *arguments, int64_t token, int thread) {
   for (int64_t choice = 0; choice < a->chosen; choice++) {
     int64_t expert = take_best(ranked, taken, a->experts), own = expert - a->first_held;
     a->places[token * a->chosen + choice] = 0 <= own && own < a->held ? own : NOT_HELD;
-    weights[choice] = scores[expert];
+    weights[choice] = scores[expert] * (a->gains ? a->gains[expert] : 1);
     total += scores[expert];
   }
   for (int64_t choice = 0; choice < a->chosen; choice++)

@@ -1,16 +1,6 @@
-// RMSNorm, the MLP's activation, scaling, and RoPE with the KV write. A piece is one token.
-#include "cache.h"
+// Norms, activations and other work on each number of a token. A piece is one token.
 #include "pool.h"
-
-INLINE void normalize(float *out, const float *x, const float *weight, int64_t width, float eps) {
-  floats squares = splat(0);
-  for (int64_t index = 0; index < width; index += LANES) {
-    floats some = load_some(x + index, width - index, 0);
-    squares = multiply_add(some, some, squares);
-  }
-  float scale = 1 / sqrtf(sum_of_lanes(squares) / width + eps);
-  for (int64_t index = 0; index < width; index++) out[index] = x[index] * scale * weight[index];
-}
+#include "vector.h"
 
 struct rms_norm {
   float *x;
@@ -35,28 +25,108 @@ EXPORT void rms_norm(struct pool *pool, const struct rms_norm *a) {
   run_pieces(pool, rms_norm_piece, a, a->rows);
 }
 
-struct silu_mul {
+// `WideNorm` in interface.py says what these mean.
+struct wide_norm {
+  float *qkv;
+  float *sums;  // [rows][queries or keys]
+  int64_t rows, width;
+  const float *weight;
+  int64_t queries, keys, ranks;
+  double eps;
+};
+
+static void square_sums_piece(const void *arguments, int64_t row, int thread) {
+  (void)thread;
+  const struct wide_norm *a = arguments;
+  const float *x = a->qkv + row * a->width;
+  a->sums[2 * row] = sum_of_squares(x, a->queries);
+  a->sums[2 * row + 1] = sum_of_squares(x + a->queries, a->keys);
+}
+
+EXPORT void square_sums(struct pool *pool, const struct wide_norm *a) {
+  run_pieces(pool, square_sums_piece, a, a->rows);
+}
+
+static void wide_norm_piece(const void *arguments, int64_t row, int thread) {
+  (void)thread;
+  const struct wide_norm *a = arguments;
+  float *x = a->qkv + row * a->width;
+  const int64_t edges[] = {0, a->queries, a->queries + a->keys};
+  for (int part = 0; part < 2; part++) {
+    const int64_t whole = (edges[part + 1] - edges[part]) * a->ranks;
+    const float scale = 1 / sqrtf(a->sums[2 * row + part] / whole + (float)a->eps);
+    for (int64_t index = edges[part]; index < edges[part + 1]; index++) x[index] *= scale * a->weight[index];
+  }
+}
+
+EXPORT void wide_norm(struct pool *pool, const struct wide_norm *a) {
+  run_pieces(pool, wide_norm_piece, a, a->rows);
+}
+
+struct activate {
   const float *gate_up;
   float *out;
   int64_t rows, width;
+  double slope, cubic, offset, limit;  // as in interface.py's `Activation`
 };
 
-static void silu_mul_piece(const void *arguments, int64_t row, int thread) {
+static void activate_piece(const void *arguments, int64_t row, int thread) {
   (void)thread;
-  const struct silu_mul *a = arguments;
+  const struct activate *a = arguments;
   const int64_t width = a->width;
+  const float slope = a->slope, cubic = a->cubic, offset = a->offset, limit = a->limit;
   const float *gates = a->gate_up + row * 2 * width, *ups = gates + width;
   float *out = a->out + row * width;
   for (int64_t index = 0; index < width; index += LANES) {
     floats gate = load_some(gates + index, width - index, 0);
     floats up = load_some(ups + index, width - index, 0);
-    store_some(out + index, width - index, gate / (1.0f + exponential(-gate)) * up);
+    gate = choose(gate > limit, splat(limit), gate);
+    up = choose(up > limit, splat(limit), larger(splat(-limit), up)) + offset;
+    floats opening = gate * (slope + cubic * gate * gate);
+    store_some(out + index, width - index, gate / (1.0f + exponential(-opening)) * up);
   }
 }
 
-EXPORT void silu_mul(struct pool *pool, const struct silu_mul *a) {
-  run_pieces(pool, silu_mul_piece, a, a->rows);
+EXPORT void activate(struct pool *pool, const struct activate *a) {
+  run_pieces(pool, activate_piece, a, a->rows);
 }
+
+struct gate {
+  float *x;
+  const float *gates;
+  int64_t rows, width;
+  int64_t gate_width;  // the same, or 1
+  int64_t is_silu;
+};
+
+static void gate_piece(const void *arguments, int64_t row, int thread) {
+  (void)thread;
+  const struct gate *a = arguments;
+  const float *gates = a->gates + row * a->gate_width;
+  float *x = a->x + row * a->width;
+  for (int64_t index = 0; index < a->width; index += LANES) {
+    const int64_t left = a->width - index;
+    floats gate = a->gate_width == 1 ? splat(gates[0]) : load_some(gates + index, left, 0);
+    floats opening = a->is_silu ? silu(gate) : 1.0f / (1.0f + exponential(-gate));
+    store_some(x + index, left, load_some(x + index, left, 0) * opening);
+  }
+}
+
+EXPORT void gate(struct pool *pool, const struct gate *a) { run_pieces(pool, gate_piece, a, a->rows); }
+
+struct add {
+  float *x;
+  const float *update;
+  int64_t rows, width;
+};
+
+static void add_piece(const void *arguments, int64_t row, int thread) {
+  (void)thread;
+  const struct add *a = arguments;
+  for (int64_t index = row * a->width; index < (row + 1) * a->width; index++) a->x[index] += a->update[index];
+}
+
+EXPORT void add(struct pool *pool, const struct add *a) { run_pieces(pool, add_piece, a, a->rows); }
 
 struct scale {
   float *x;
@@ -73,60 +143,16 @@ static void scale_piece(const void *arguments, int64_t row, int thread) {
 
 EXPORT void scale(struct pool *pool, const struct scale *a) { run_pieces(pool, scale_piece, a, a->rows); }
 
-struct rope_and_write {
-  struct cache cache;
-  const float *qkv;   // [tokens][query heads, then key heads, then value heads][head size]
-  float *query;       // [tokens][heads][head size]
-  const float *rope;  // [positions][cos or sin][head size / 2]
-  const int32_t *positions, *cache_indices;
-  int64_t tokens, heads;
-  const float *query_norm, *key_norm;  // NULL if heads are not normed
-  double eps;
-};
-
-static void rotate(float *restrict out, const float *head, const float *norm, const float *rope,
-                   const struct rope_and_write *a) {
-  const int64_t half = a->cache.head_size / 2;
-  float normed[MAX_HEAD_SIZE];
-  if (norm) {
-    normalize(normed, head, norm, 2 * half, a->eps);
-    head = normed;
-  }
-  for (int64_t index = 0; index < half; index++) {
-    float cosine = rope[index], sine = rope[half + index];
-    out[index] = head[index] * cosine - head[half + index] * sine;
-    out[half + index] = head[half + index] * cosine + head[index] * sine;
-  }
-}
-
-static void write_head(const struct cache *cache, char *to, const float *head) {
-  const int64_t size = cache->head_size;
-  if (cache->number_bytes == sizeof(float))
-    memcpy(to, head, size * sizeof(float));
-  else
-    for (int64_t index = 0; index < size; index++) ((bfloat16 *)to)[index] = narrow(head[index]);
-}
-
-static void rope_and_write_piece(const void *arguments, int64_t token, int thread) {
+// The factor is the cap.
+static void soft_cap_piece(const void *arguments, int64_t row, int thread) {
   (void)thread;
-  const struct rope_and_write *a = arguments;
-  const struct cache *cache = &a->cache;
-  const int64_t size = cache->head_size;
-  const float *rope = a->rope + a->positions[token] * size;
-  const float *queries = a->qkv + token * (a->heads + 2 * cache->kv_heads) * size;
-  const float *keys = queries + a->heads * size, *values = keys + cache->kv_heads * size;
-  for (int64_t head = 0; head < a->heads; head++)
-    rotate(a->query + (token * a->heads + head) * size, queries + head * size, a->query_norm, rope, a);
-  int64_t index = a->cache_indices[token];
-  for (int64_t head = 0; head < cache->kv_heads; head++) {
-    float key[MAX_HEAD_SIZE];
-    char *to = key_at(cache, index / cache->block_size, head, index % cache->block_size);
-    rotate(key, keys + head * size, a->key_norm, rope, a);
-    write_head(cache, to, key);
-    write_head(cache, to + value_distance(cache), values + head * size);
+  const struct scale *a = arguments;
+  const float cap = a->factor;
+  float *x = a->x + row * a->width;
+  for (int64_t index = 0; index < a->width; index += LANES) {
+    floats grown = exponential(load_some(x + index, a->width - index, 0) * (2 / cap));
+    store_some(x + index, a->width - index, (grown - 1.0f) / (grown + 1.0f) * cap);
   }
 }
 
-EXPORT void rope_and_write(struct pool *pool, const struct rope_and_write *a) {
-  run_pieces(pool, rope_and_write_piece, a, a->tokens);
-}
+EXPORT void soft_cap(struct pool *pool, const struct scale *a) { run_pieces(pool, soft_cap_piece, a, a->rows); }

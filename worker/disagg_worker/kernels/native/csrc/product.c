@@ -27,44 +27,50 @@ struct product {
   const void *x;      // floats, but from `narrow_rows` if the format is PAIRS
   float *out;
   int64_t rows;
+  int64_t heads;  // a row has inputs and outputs for this many, and the weight is a stack of as many
 };
+
+INLINE int64_t padded_outputs(const struct weight *weight) { return divide_up(weight->outputs, STRIP) * STRIP; }
 
 static void product_piece(const void *arguments, int64_t piece, int thread) {
   (void)thread;
   const struct product *a = arguments;
   const struct weight *weight = &a->weight;
   int64_t strips = divide_up(weight->outputs, STRIP), blocks = divide_up(a->rows, PIECE_ROWS);
-  int64_t strip = piece % strips, block = piece / strips;
+  int64_t strip = piece % strips, block = piece / strips % blocks, head = piece / strips / blocks;
   int64_t first_row = a->rows * block / blocks, rows = a->rows * (block + 1) / blocks - first_row;
-  int64_t depth = words_per_output(weight), x_stride = weight->format == PAIRS ? depth : weight->inputs;
+  int64_t depth = words_per_output(weight), x_words = weight->format == PAIRS ? depth : weight->inputs;
+  int64_t x_stride = a->heads * x_words, out_stride = a->heads * weight->outputs;
   int64_t columns = least(STRIP, weight->outputs - strip * STRIP);
-  float *out = a->out + first_row * weight->outputs + strip * STRIP;
+  float *out = a->out + first_row * out_stride + head * weight->outputs + strip * STRIP;
   float ragged[PIECE_ROWS][STRIP];
   multiply_strip(&(struct strip_product){
       .format = weight->format,
       .rows = rows,
       .depth = weight->inputs,
-      .left = (const float *)a->x + first_row * x_stride,
+      .left = (const float *)a->x + first_row * x_stride + head * x_words,
       .left_stride = x_stride,
-      .right = weight->data + strip * PANEL * depth,
+      .right = weight->data + (head * padded_outputs(weight) + strip * PANEL) * depth,
       .right_stride = PANEL,
       .panel_stride = strips * PANEL * depth,
       .start = a->bias ? a->bias + strip * STRIP : NULL,
       .out = columns == STRIP ? out : ragged[0],
-      .out_stride = columns == STRIP ? weight->outputs : STRIP,
+      .out_stride = columns == STRIP ? out_stride : STRIP,
       .streams = true,
   });
   if (columns < STRIP)
     for (int64_t row = 0; row < rows; row++)
-      memcpy(out + row * weight->outputs, ragged[row], columns * sizeof(float));
+      memcpy(out + row * out_stride, ragged[row], columns * sizeof(float));
 }
 
 EXPORT void product(struct pool *pool, const struct product *a) {
-  run_pieces(pool, product_piece, a, divide_up(a->weight.outputs, STRIP) * divide_up(a->rows, PIECE_ROWS));
+  const int64_t strips = divide_up(a->weight.outputs, STRIP);
+  run_pieces(pool, product_piece, a, a->heads * strips * divide_up(a->rows, PIECE_ROWS));
 }
 
 struct grouped_product {
   struct weight first;  // the other experts' follow it
+  const float *biases;  // or NULL
   const float *x;       // or pairs, as in a plain product
   float *out;
   const int32_t *starts;
@@ -81,9 +87,10 @@ static void grouped_piece(const void *arguments, int64_t piece, int thread) {
   const struct grouped_product *a = pieces->product;
   int64_t expert = 0;
   while (pieces->firsts[expert + 1] <= piece) expert++;
-  struct product own = {.weight = a->first, .rows = a->starts[expert + 1] - a->starts[expert]};
+  struct product own = {.weight = a->first, .rows = a->starts[expert + 1] - a->starts[expert], .heads = 1};
   int64_t depth = words_per_output(&own.weight);
-  own.weight.data += expert * divide_up(own.weight.outputs, STRIP) * STRIP * depth;
+  own.weight.data += expert * padded_outputs(&own.weight) * depth;
+  own.bias = a->biases ? a->biases + expert * padded_outputs(&own.weight) : NULL;
   own.x = a->x + a->starts[expert] * (own.weight.format == PAIRS ? depth : own.weight.inputs);
   own.out = a->out + a->starts[expert] * own.weight.outputs;
   product_piece(&own, piece - pieces->firsts[expert], thread);

@@ -31,6 +31,7 @@ typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 typedef uint16_t bfloat16;
 
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 INLINE floats load(const void *from) {
@@ -145,4 +146,21 @@ INLINE floats exponential(floats x) {
   series = multiply_add(series, rest, splat(1.0f));
   floats power_of_two = (floats)(((words)shifted + 127) << 23);
   return choose(x < -87.0f, splat(0), series * power_of_two);
+}
+
+INLINE floats silu(floats x) { return x / (1.0f + exponential(-x)); }
+
+INLINE float sum_of_squares(const float *x, int64_t width) {
+  floats squares = splat(0);
+  for (int64_t index = 0; index < width; index += LANES) {
+    floats some = load_some(x + index, width - index, 0);
+    squares = multiply_add(some, some, squares);
+  }
+  return sum_of_lanes(squares);
+}
+
+// Does an RMSNorm, whose weight may be NULL.
+INLINE void normalize(float *out, const float *x, const float *weight, int64_t width, float eps) {
+  float scale = 1 / sqrtf(sum_of_squares(x, width) / width + eps);
+  for (int64_t index = 0; index < width; index++) out[index] = x[index] * scale * (weight ? weight[index] : 1);
 }

@@ -1,0 +1,96 @@
+// RoPE with the KV write. A piece is one token.
+#include "cache.h"
+#include "pool.h"
+
+// `rope` is one position's [cos or sin][size / 2]. `out` may be `head`.
+static void rotate(float *out, const float *head, const float *rope, int64_t size) {
+  const int64_t half = size / 2;
+  for (int64_t index = 0; index < half; index += LANES) {
+    const int64_t left = half - index;
+    floats cosine = load_some(rope + index, left, 0), sine = load_some(rope + half + index, left, 0);
+    floats low = load_some(head + index, left, 0), high = load_some(head + half + index, left, 0);
+    store_some(out + index, left, low * cosine - high * sine);
+    store_some(out + half + index, left, high * cosine + low * sine);
+  }
+}
+
+static void write_head(const struct cache *cache, char *to, const float *head) {
+  const int64_t size = cache->head_size;
+  if (cache->number_bytes == sizeof(float))
+    memcpy(to, head, size * sizeof(float));
+  else
+    for (int64_t index = 0; index < size; index++) ((bfloat16 *)to)[index] = narrow(head[index]);
+}
+
+struct rope_and_write {
+  struct cache cache;
+  const float *qkv;   // [tokens][query heads, then key heads, then value heads][head size]
+  float *query;       // [tokens][heads][head size]
+  const float *rope;  // [positions][cos or sin][head size / 2]
+  const int32_t *positions, *cache_indices;
+  int64_t tokens, heads;
+  const float *query_norm, *key_norm;  // NULL if heads are not normed
+  double eps;
+  int64_t norms_values;
+};
+
+static void norm_and_rotate(float *out, const float *head, const float *norm, const float *rope,
+                            const struct rope_and_write *a) {
+  if (norm) normalize(out, head, norm, a->cache.head_size, a->eps);
+  rotate(out, norm ? out : head, rope, a->cache.head_size);
+}
+
+static void rope_and_write_piece(const void *arguments, int64_t token, int thread) {
+  (void)thread;
+  const struct rope_and_write *a = arguments;
+  const struct cache *cache = &a->cache;
+  const int64_t size = cache->head_size, index = a->cache_indices[token];
+  const float *rope = a->rope + a->positions[token] * size;
+  const float *queries = a->qkv + token * (a->heads + 2 * cache->kv_heads) * size;
+  const float *keys = queries + a->heads * size, *values = keys + cache->kv_heads * size;
+  for (int64_t head = 0; head < a->heads; head++)
+    norm_and_rotate(a->query + (token * a->heads + head) * size, queries + head * size, a->query_norm, rope, a);
+  for (int64_t head = 0; head < cache->kv_heads; head++) {
+    float changed[MAX_HEAD_SIZE];
+    char *to = key_at(cache, index / cache->block_size, head, index % cache->block_size);
+    norm_and_rotate(changed, keys + head * size, a->key_norm, rope, a);
+    write_head(cache, to, changed);
+    if (a->norms_values) normalize(changed, values + head * size, NULL, size, a->eps);
+    write_head(cache, to + value_distance(cache), a->norms_values ? changed : values + head * size);
+  }
+}
+
+EXPORT void rope_and_write(struct pool *pool, const struct rope_and_write *a) {
+  run_pieces(pool, rope_and_write_piece, a, a->tokens);
+}
+
+struct write_latent {
+  struct cache cache;
+  float *query;      // [tokens][heads][head size]
+  const float *key;  // [tokens][head size]
+  const float *rope;
+  const int32_t *positions, *cache_indices;
+  int64_t tokens, heads, rank;
+  const float *norm;
+  double eps;
+};
+
+static void write_latent_piece(const void *arguments, int64_t token, int thread) {
+  (void)thread;
+  const struct write_latent *a = arguments;
+  const struct cache *cache = &a->cache;
+  const int64_t size = cache->head_size, rotated = size - a->rank, index = a->cache_indices[token];
+  const float *rope = a->rope + a->positions[token] * rotated, *key = a->key + token * size;
+  for (int64_t head = 0; head < a->heads; head++) {
+    float *part = a->query + (token * a->heads + head) * size + a->rank;
+    rotate(part, part, rope, rotated);
+  }
+  float changed[MAX_HEAD_SIZE];
+  normalize(changed, key, a->norm, a->rank, a->eps);
+  rotate(changed + a->rank, key + a->rank, rope, rotated);
+  write_head(cache, key_at(cache, index / cache->block_size, 0, index % cache->block_size), changed);
+}
+
+EXPORT void write_latent(struct pool *pool, const struct write_latent *a) {
+  run_pieces(pool, write_latent_piece, a, a->tokens);
+}

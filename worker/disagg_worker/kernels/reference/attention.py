@@ -1,0 +1,59 @@
+"""RoPE, the KV write and attention, a row at a time."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from disagg_worker.kernels.interface import AttentionSpec, Batch
+
+
+class Row(NamedTuple):
+    tokens: slice
+    table: Tensor
+    start: int
+    end: int
+
+
+def rows_of(batch: Batch) -> Iterator[Row]:
+    spans = itertools.pairwise(batch.starts.tolist())
+    for (first, stop), slot, length in zip(spans, batch.slots.tolist(), batch.lengths.tolist(), strict=True):
+        yield Row(slice(first, stop), batch.tables[slot], length - (stop - first), length)
+
+
+def rotate(heads: Tensor, rope: Tensor, batch: Batch) -> Tensor:
+    cos, sin = rope[batch.positions, None].to(heads.dtype).unbind(2)
+    low, high = heads.chunk(2, dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+
+
+def write(entries: Tensor, cache: Tensor, batch: Batch) -> None:
+    """`entries` is [tokens, KV heads, K or V, head size]."""
+    block_size = cache.shape[3]
+    cache[batch.cache_indices // block_size, :, :, batch.cache_indices % block_size] = entries
+
+
+def attend(query: Tensor, cache: Tensor, batch: Batch, spec: AttentionSpec) -> Tensor:
+    block_size = cache.shape[3]
+    out = query.new_empty(*query.shape[:2], spec.latent or query.shape[2])
+    for row in rows_of(batch):
+        window = spec.window or row.end
+        places = torch.arange(max(0, row.start - window + 1), row.end, device=query.device)
+        entries = cache[row.table[places // block_size], :, :, places % block_size].permute(2, 1, 0, 3)
+        key = entries[0]
+        value = key[..., : spec.latent] if spec.latent else entries[1]
+        distances = batch.positions[row.tokens, None] - places
+        bias = ((distances >= 0) & (distances < window)).to(query.dtype).log()
+        if spec.sinks is not None:  # a sink is one more key and value, both zero, whose score is its bias
+            key, value = (F.pad(each, (0, 0, 0, 1)) for each in (key, value))
+            bias = F.pad(bias, (0, 1)).repeat(len(spec.sinks), 1, 1)
+            bias[:, :, -1] = spec.sinks[:, None]
+        by_head = query[None, row.tokens].transpose(1, 2)
+        attended = F.scaled_dot_product_attention(
+            by_head, key[None], value[None], bias, scale=spec.scale, enable_gqa=True
+        )
+        out[row.tokens] = attended[0].transpose(0, 1)
+    return out

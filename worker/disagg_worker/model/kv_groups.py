@@ -1,0 +1,52 @@
+"""Sorting a model's layers into its KV groups."""
+
+from typing import NamedTuple
+
+import torch
+
+from disagg_worker.kernels.interface import AttentionShape, DeltaShape
+from disagg_worker.kernels.kv_cache import KVGroup
+from disagg_worker.model.architecture import Architecture
+from disagg_worker.model.shard import Shard
+
+
+class LayerGroup(NamedTuple):
+    kv: KVGroup
+    shape: AttentionShape | DeltaShape | None
+    """This is what the group's kernels work on, if it has any layers."""
+
+
+def layer_groups(config: Architecture, shard: Shard, dtype: torch.dtype) -> list[LayerGroup]:
+    """Returns the main group, whose blocks take no memory if it has no layers, and any bounded one."""
+    bounded = config.window or config.recurrence
+    main = tuple(index for index in range(config.layers) if not (bounded and index in bounded.layers))
+    return [
+        _group(config, layers, shard, dtype) for layers in ([main, bounded.layers] if bounded else [main])
+    ]
+
+
+def _group(config: Architecture, layers: tuple[int, ...], shard: Shard, dtype: torch.dtype) -> LayerGroup:
+    if not layers:
+        return LayerGroup(KVGroup(layers=(), heads=range(0), head_size=0, dtype=dtype), None)
+    config = config.of_layer(layers[0])
+    if config.recurrence:
+        heads = shard.part(config.recurrence.shape.key_heads)
+        shape = config.recurrence.shape._replace(key_heads=len(heads))
+        state = KVGroup(
+            kind="state", layers=layers, heads=heads, head_size=shape.state_size, dtype=torch.float32
+        )
+        return LayerGroup(state, shape)
+    heads = shard.kv_heads(config.kv_heads)
+    window = config.window.size if config.window else None
+    rank = config.latent.rank if config.latent else None
+    size = config.head_size + (rank or 0)
+    kv = KVGroup(
+        kind="window" if window else "latent" if rank else "full",
+        layers=layers,
+        heads=heads,
+        head_size=size,
+        dtype=dtype,
+    )
+    return LayerGroup(
+        kv, AttentionShape(len(shard.part(config.heads)), len(heads), size, dtype, window, rank)
+    )

@@ -1,0 +1,37 @@
+"""Finding the language model in a multimodal checkpoint."""
+
+from typing import Any
+
+from transformers import AutoConfig
+
+MULTIMODAL = {
+    "gemma3": "Gemma3ForConditionalGeneration",
+    "gemma4": "Gemma4ForConditionalGeneration",
+    "mistral3": "Mistral3ForConditionalGeneration",
+    "qwen3_5": "Qwen3_5ForConditionalGeneration",
+    "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration",
+    "qwen3_vl": "Qwen3VLForConditionalGeneration",
+    "qwen3_vl_moe": "Qwen3VLMoeForConditionalGeneration",
+}
+"""Each `model_type` has the name that config.json gives under `architectures`."""
+
+OTHER_WEIGHTS = r"model\.(visual|vision_tower|audio_tower|multi_modal_projector|embed_vision|embed_audio)\..*"
+_OUTER_KEYS = ("dtype", "torch_dtype", "eos_token_id", "quantization_config")
+
+
+def is_multimodal(config: dict[str, Any]) -> bool:
+    class_name = MULTIMODAL.get(str(config.get("model_type")))
+    return class_name is not None and (config.get("architectures") or [class_name])[0] == class_name
+
+
+def language_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns the config.json that the language model would have by itself."""
+    whole = AutoConfig.for_model(**config)
+    outer = {key: config[key] for key in _OUTER_KEYS if config.get(key) is not None}
+    decided = {
+        "model_type": whole.text_config.model_type,
+        "architectures": None,
+        "tie_word_embeddings": whole.tie_word_embeddings,
+    }
+    inner: dict[str, Any] = config.get("text_config") or whole.text_config.to_dict()
+    return inner | outer | decided
