@@ -1,4 +1,4 @@
-"""What the benchmarks on SmolLM2 share."""
+"""What the benchmarks on real models share."""
 
 import os
 import random
@@ -8,6 +8,9 @@ from tests.support.manifests import AGGREGATED, manifest
 from tests.support.models import SMOL
 from tests.support.up import Up
 
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+EXPERTS = "Granite MoE"
+"""This stands where the other benchmarks have a size of SmolLM2."""
 SIZES = os.environ.get("SIZES", "135M 360M").split()
 _chance = random.Random(0)
 
@@ -16,12 +19,12 @@ def smol(**spec) -> Up:
     return Up(manifest(SMOL, model={"dtype": "bfloat16"}, **spec))
 
 
-def smol_name(size: str) -> str:
-    return SMOL.replace("135M", size)
+def model_name(size: str) -> str:
+    return GRANITE if size == EXPERTS else SMOL.replace("135M", size)
 
 
 def aggregated(size: str, dtype: str, **environment: str) -> Up:
-    return Up(manifest(smol_name(size), model={"dtype": dtype}, **AGGREGATED), **environment)
+    return Up(manifest(model_name(size), model={"dtype": dtype}, **AGGREGATED), **environment)
 
 
 def prompts(count: int, length: int) -> list[list[int]]:

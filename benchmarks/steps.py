@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from benchmarks.pairs import THREADS, compare, heading, processor, rate
-from benchmarks.serving import SIZES, aggregated, prompts, serve, smol_name
+from benchmarks.serving import SIZES, aggregated, model_name, prompts, serve
 from tests.support.engine import Stepper, load, native
 from tests.support.models import smol_folder
 from tests.support.released import released_environment
@@ -58,7 +58,7 @@ def steps_per_second(stepper: Stepper) -> float:
 
 def decode(size: str) -> None:
     torch.set_num_threads(1)
-    folder = smol_folder(smol_name(size))
+    folder = smol_folder(model_name(size))
     weights = (folder / "model.safetensors").stat().st_size
     for threads in THREADS:
         stepper = Stepper(load(folder, native(threads), torch.bfloat16), blocks=16, chunk=CONTEXT)

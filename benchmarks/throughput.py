@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 
 from benchmarks.llama_server import llama_server
 from benchmarks.pairs import THREADS, compare, heading, processor, rate
-from benchmarks.serving import SIZES, aggregated, prompts, smol_name
+from benchmarks.serving import SIZES, aggregated, model_name, prompts
 from benchmarks.vllm_server import vllm_server
 from tests.support.client import Call, Client, at_once, greedy
 from tests.support.models import smol_folder
@@ -25,16 +25,16 @@ DTYPES = {"disagg": ["bfloat16"], "llama-server": ["BF16", "F16", "F32"], "vllm"
 
 
 @functools.cache
-def whole_characters() -> dict[int, int]:
+def whole_characters(size: str) -> dict[int, int]:
     """A logit bias for llama-server, which fails a stream that begins with a part of a character."""
-    tokenizer = AutoTokenizer.from_pretrained(smol_folder())
+    tokenizer = AutoTokenizer.from_pretrained(smol_folder(model_name(size)))
     return {token: -100 for token in range(len(tokenizer)) if "\ufffd" in tokenizer.decode([token])}
 
 
 def complete(way: "Way", server: Client, streams: int, length: int = INPUT, count: int = OUTPUT) -> int:
     options = {"stream": True, "stream_options": {"include_usage": True}}
     if way.program == "llama-server":
-        options["logit_bias"] = whole_characters()
+        options["logit_bias"] = whole_characters(way.size)
     bodies = [greedy(prompt, count, **options) for prompt in prompts(streams, length)]
     headers = {"Content-Type": "application/json"}  # which vLLM insists on
     answers = at_once(
@@ -46,6 +46,7 @@ def complete(way: "Way", server: Client, streams: int, length: int = INPUT, coun
 class Way(NamedTuple):
     """A way to run a server."""
 
+    size: str
     program: str
     dtype: str
     threads: int
@@ -53,20 +54,20 @@ class Way(NamedTuple):
     def __str__(self) -> str:
         return f"{self.program}, {self.dtype}, threads: {self.threads}"
 
-    def start(self, size: str) -> contextlib.AbstractContextManager[Client]:
+    def start(self) -> contextlib.AbstractContextManager[Client]:
         if self.program == "disagg":
-            return aggregated(size, self.dtype, OMP_NUM_THREADS=str(self.threads))
+            return aggregated(self.size, self.dtype, OMP_NUM_THREADS=str(self.threads))
         server = llama_server if self.program == "llama-server" else vllm_server
-        return server(smol_folder(smol_name(size)), self.dtype, self.threads)
+        return server(smol_folder(model_name(self.size)), self.dtype, self.threads)
 
 
 @functools.cache
-def best(program: str) -> dict[int, Way]:
-    """Returns the fastest way for each number of streams, on the smallest model."""
+def best(program: str, size: str) -> dict[int, Way]:
+    """Returns the fastest way for each number of streams."""
     rates: dict[int, dict[Way, float]] = {streams: {} for streams in STREAMS}
     for dtype, threads in itertools.product(DTYPES[program], THREADS):
-        way = Way(program, dtype, threads)
-        with way.start("135M") as server:
+        way = Way(size, program, dtype, threads)
+        with way.start() as server:
             complete(way, server, 2, 8, 2)
             for streams in STREAMS:
                 trial = rate(
@@ -79,14 +80,17 @@ def best(program: str) -> dict[int, Way]:
     return {streams: max(found, key=found.__getitem__) for streams, found in rates.items()}
 
 
-def streams_beside_peers(size: str) -> None:
-    for program in ("llama-server", "vllm"):
+def streams_beside_peers(
+    size: str, peers: tuple[str, ...] = ("llama-server", "vllm"), trials_on: str = "135M"
+) -> None:
+    for program in peers:
         if not shutil.which(program):
             print(f"{program} is not on the PATH, so it has no rows.", file=sys.stderr)
             continue
-        ways = {streams: (best("disagg")[streams], best(program)[streams]) for streams in STREAMS}
+        found = [best(each, trials_on) for each in ("disagg", program)]
+        ways = {streams: [each[streams]._replace(size=size) for each in found] for streams in STREAMS}
         for (own, other), loads in itertools.groupby(STREAMS, ways.__getitem__):
-            with own.start(size) as up, other.start(size) as peer:
+            with own.start() as up, other.start() as peer:
                 for streams in loads:
                     ours = rate(functools.partial(complete, own, up, streams))
                     theirs = rate(functools.partial(complete, other, peer, streams))

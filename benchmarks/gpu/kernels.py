@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks.gpu import card
+from benchmarks.gpu import card, hybrids
 from benchmarks.gpu.card import BLOCK, DEVICE, DTYPE, TOKEN_BYTES, Measure, Rows
 from benchmarks.pairs import compare
-from disagg_worker.kernels.interface import AttentionShape, Backend
+from disagg_worker.kernels.interface import SILU, AttentionShape, AttentionSpec, Backend, RouterTerms
 from disagg_worker.kernels.reference.backend import ReferenceBackend
 from disagg_worker.kernels.triton.backend import TritonBackend
 from disagg_worker.plan import LogitsProcessors
@@ -65,7 +65,7 @@ class FullCache:
 
         def attend() -> None:
             for layer in self._layers:
-                backend.attention(query, layer, batch, SHAPE.head_size**-0.5)
+                backend.attention(query, layer, batch, AttentionSpec(SHAPE.head_size**-0.5))
 
         return card.speed(amount, card.replayed(attend), 3)
 
@@ -102,8 +102,8 @@ class Experts:
 
         def mix() -> None:
             for logits in layers:
-                routes = backend.route(logits, config.routing, None, range(config.count))
-                middle = backend.silu_mul(backend.grouped_linear(x, gate_up, routes, by_token=True))
+                routes = backend.route(logits, config.routing, RouterTerms(), range(config.count))
+                middle = backend.activate(backend.grouped_linear(x, gate_up, routes, by_token=True), SILU)
                 backend.combine(backend.grouped_linear(middle, down, routes, by_token=False), routes, None)
 
         return card.speed(len(layers) * amount, card.replayed(mix), 3)
@@ -121,6 +121,12 @@ def rows() -> Rows:
     for tokens in (1, 256):
         yield _row(f"experts, {tokens}", "GB/s", partial(experts.bandwidth, backend, tokens), *copy)
     yield _row("experts, 4,096", "TFLOP/s", partial(experts.arithmetic, backend, PROMPT), *product)
+    for name, shape in hybrids.ATTENTION.items():
+        yield _row(
+            f"decode attention, {name}, 64 x 4,096", "GB/s", partial(hybrids.attention, backend, shape), *copy
+        )
+    yield _row("delta rule, 64 decodes", "GB/s", partial(hybrids.delta_decodes, backend, 64), *copy)
+    yield _row("delta rule, 4,096", "TFLOP/s", partial(hybrids.delta_prefill, backend, PROMPT), *product)
     cache = FullCache()
     for name, batch in DECODES.items():
         yield _row(f"decode attention, {name}", "GB/s", partial(cache.bandwidth, backend, batch), *copy)

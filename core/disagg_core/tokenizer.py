@@ -1,5 +1,6 @@
 """Loading a tokenizer from the files that a worker has read, so that GEN and the router have the same one."""
 
+import json
 import re
 import tempfile
 from collections.abc import Mapping
@@ -10,8 +11,14 @@ from transformers import AutoConfig, AutoTokenizer
 
 from disagg_core.worker_status import FINGERPRINTED_TOKENIZER_FILES
 
+_PROCESSOR_TEMPLATE = "chat_template.json"  # some multimodal checkpoints have no other
 # transformers picks the tokenizer's class by the model's config too.
-TOKENIZER_FILES = (*FINGERPRINTED_TOKENIZER_FILES, "config.json", "additional_chat_templates/*.jinja")
+TOKENIZER_FILES = (
+    *FINGERPRINTED_TOKENIZER_FILES,
+    "config.json",
+    "additional_chat_templates/*.jinja",
+    _PROCESSOR_TEMPLATE,
+)
 _IS_TOKENIZER_FILE = re.compile("|".join(re.escape(name).replace(r"\*", "[^/]+") for name in TOKENIZER_FILES))
 
 
@@ -29,6 +36,8 @@ def load_tokenizer(files: Mapping[str, str], model_name: str) -> Any:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
             config.name_or_path = model_name  # transformers corrects some models' tokenizers by their names
         tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+    if tokenizer.chat_template is None and _PROCESSOR_TEMPLATE in files:
+        tokenizer.chat_template = json.loads(files[_PROCESSOR_TEMPLATE])["chat_template"]
     tokenizer.backend_tokenizer.no_truncation()
     tokenizer.backend_tokenizer.no_padding()
     return tokenizer

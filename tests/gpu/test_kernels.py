@@ -3,10 +3,21 @@
 import pytest
 import torch
 
+from disagg_worker.kernels.interface import DeltaShape
 from disagg_worker.kernels.triton.backend import TritonBackend
-from tests.support.kernels import ROUTINGS, check_attention, check_experts, check_pointwise, check_sampling
+from tests.support.kernels import (
+    ROUTINGS,
+    check_attention,
+    check_delta_rule,
+    check_experts,
+    check_latent_attention,
+    check_pointwise,
+    check_sampling,
+)
 
 BACKEND = TritonBackend(torch.cuda.get_device_properties().multi_processor_count)
+DECODES = [(0, 1), (15, 1), (16, 1), (4000, 1), (12000, 1)]
+MIXED = [*DECODES, (0, 17), (70, 3), (3000, 5), (63, 130), (5000, 40), (0, 1025)]
 
 
 @pytest.mark.parametrize("width", [576, 4096, 14336])
@@ -24,9 +35,24 @@ def test_norm_and_activation_match_torch_in_bfloat16(width):
     ],
 )
 def test_attention_matches_torch(dtype, heads, kv_heads, size, normed):
-    decodes = [(0, 1), (15, 1), (16, 1), (4000, 1), (12000, 1)]
-    for spans in (decodes, [*decodes, (0, 17), (70, 3), (3000, 5), (63, 130), (5000, 40), (0, 1025)]):
+    for spans in (DECODES, MIXED):
         check_attention(BACKEND, "cuda", dtype, spans, heads, kv_heads, size, normed=normed)
+
+
+@pytest.mark.parametrize(("heads", "size", "window"), [(16, 64, 128), (4, 256, 1025), (16, 512, None)])
+def test_windows_sinks_and_wide_heads_match_torch(heads, size, window):
+    for spans in (DECODES, MIXED):
+        check_attention(BACKEND, "cuda", torch.bfloat16, spans, heads, 2, size, normed=True, window=window)
+
+
+def test_latent_attention_matches_torch():
+    for spans in (DECODES, [*DECODES[:-1], (70, 3), (63, 130)]):
+        check_latent_attention(BACKEND, "cuda", torch.bfloat16, spans, 32, 512, 64)
+
+
+def test_the_delta_rule_matches_torch():
+    for spans in (DECODES * 15, [*DECODES, (1, 2), (63, 130)]):
+        check_delta_rule(BACKEND, "cuda", torch.bfloat16, spans, DeltaShape(4, 3, 128, 128, 4))
 
 
 @pytest.mark.parametrize(("dtype", "vocabulary"), [(torch.bfloat16, 151936), (torch.float16, 5003)], ids=str)

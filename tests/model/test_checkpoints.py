@@ -6,19 +6,32 @@ import shutil
 import pytest
 import tokenizers
 import torch
+from llguidance import LLMatcher
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from disagg_core.errors import Reason, WorkerError
 from disagg_core.spec import Model
+from disagg_core.wire import Generate
 from disagg_router.text.vocabulary import Vocabulary
+from disagg_worker.engine.grammars import Grammars
 from disagg_worker.model import files
 from disagg_worker.model.config import read_config
 from disagg_worker.model.tokenizer import TokenizerFiles
 from disagg_worker.model.weights import StoredWeights
 from tests.support.client import HELLO
 from tests.support.engine import Stepper, load
-from tests.support.models import Reference, change_json, prompt_of, write_shards, write_tiny_model
+from tests.support.models import (
+    EOS,
+    VOCABULARY,
+    Reference,
+    change_json,
+    prompt_of,
+    tiny_tokenizer,
+    write_shards,
+    write_tiny_model,
+)
+from tests.support.processes import wait_until
 
 
 @pytest.fixture
@@ -149,3 +162,20 @@ def test_without_a_generation_config_the_settings_are_those_of_the_config(folder
     generation = read_config(folder).generation
     assert generation.defaults.top_p == 0.5
     assert generation.ignored == ["no_repeat_ngram_size"]
+
+
+def test_a_template_that_only_the_processor_has_is_used(folder):
+    (folder / "chat_template.jinja").unlink()
+    (folder / "chat_template.json").write_text('{"chat_template": "[{{ messages[0].content }}]"}')
+    assert vocabulary_of(folder).template.render(HELLO, [], {}) == "[hello]"
+
+
+def test_grammars_work_where_the_tokenizer_has_more_tokens_than_the_model():
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
+    grammars = Grammars(tokenizer, VOCABULARY, [EOS], lambda: None)
+    leg = {"attempt": "a", "response_id": "r", "router": "", "incarnation": "", "tokens": [5]}
+    grammars.start(Generate(**leg, max_tokens=1, grammar=LLMatcher.grammar_from_regex("q")))
+    [(_, matcher)] = wait_until(lambda: list(grammars.poll()))
+    [mask] = matcher.start_masks([]).result()
+    assert int.from_bytes(mask, "little") == 1 << tokenizer.convert_tokens_to_ids("q")

@@ -5,25 +5,26 @@ import pytest
 
 from disagg_worker.model.config import read_config
 from tests.support.engine import Stepper, load
-from tests.support.models import FAMILIES, Reference, prompt_of, write_tiny_model
+from tests.support.models import FAMILIES, Reference, prompt_of, write_family
 
-EDGES = [1, 2, 15, 16, 17, 31, 32, 33, 63, 64, 65, 100]  # of blocks of 16 and chunks of 32
+EDGES = [1, 2, 15, 16, 17, 31, 32, 33, 63, 64, 65, 100]  # of blocks of 16, chunks of 32, and the windows
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_family_is_exact_alone_batched_and_cached(name, tmp_path, backend):
-    family, changes = FAMILIES[name]
-    folder = write_tiny_model(tmp_path, family, **changes)
-    reference, model, prompts = (
-        Reference(folder),
-        load(folder, backend),
-        [prompt_of(length) for length in EDGES],
-    )
-    alone = [Stepper(model).generate([prompt], 20)[0] for prompt in prompts]
+    folder, prompts = write_family(tmp_path, name), [prompt_of(length) for length in EDGES]
+    reference, model = Reference(folder), load(folder, backend)
+    alone = [Stepper(model).answers([prompt], 20)[0] for prompt in prompts]
+    for prompt, tokens in zip(prompts, alone, strict=True):
+        reference.assert_same_logprobs(prompt, tokens)
+    alone = [[token.id for token in tokens] for tokens in alone]
     stepper = Stepper(model)
     batched, cached = stepper.generate(prompts, 20), stepper.generate(prompts, 20)
-    for outputs in (alone, batched, cached):
-        reference.assert_all_exact(prompts, outputs, 20)
+    reference.assert_all_exact(prompts, alone, 20)
+    for outputs in (batched, cached):
+        if outputs != alone:  # they may part at a tie
+            reference.assert_all_exact(prompts, outputs, 20)
+    assert stepper.scheduler.counters.cached_tokens >= 300
 
 
 def test_each_family_reads_the_same_to_a_process_whose_transformers_has_no_torch(tmp_path):
@@ -38,7 +39,7 @@ def test_each_family_reads_the_same_to_a_process_whose_transformers_has_no_torch
             print(read_config(pathlib.Path(folder)))
         assert not sys.modules["transformers"].is_torch_available()
     """
-    folders = [write_tiny_model(tmp_path / name, family, **more) for name, (family, more) in FAMILIES.items()]
+    folders = [write_family(tmp_path / name, name) for name in FAMILIES]
     read = subprocess.check_output([sys.executable, "-c", script, *folders], text=True)
     assert read.splitlines() == [str(read_config(folder)) for folder in folders]
 

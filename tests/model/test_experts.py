@@ -11,12 +11,7 @@ from disagg_worker.model.shard import Shard
 from disagg_worker.model.transformer import Transformer
 from disagg_worker.model.weights import StoredWeights
 from tests.support.engine import Stepper, load, native
-from tests.support.models import FAMILIES, Reference, prompt_of, write_tiny_model
-
-
-def write(folder, name):
-    family, changes = FAMILIES[name]
-    return write_tiny_model(folder, family, **changes)
+from tests.support.models import Reference, prompt_of, write_family
 
 
 def add_weights(folder, extra):
@@ -26,7 +21,7 @@ def add_weights(folder, extra):
 
 @pytest.mark.parametrize("name", ["qwen3 moe", "granite moe", "glm-4 moe"])
 def test_bfloat16_logprobs_are_identical_in_any_company_and_on_any_threads(tmp_path, name):
-    folder, prompts = write(tmp_path, name), [prompt_of(length) for length in (1, 17, 70, 300)]
+    folder, prompts = write_family(tmp_path, name), [prompt_of(length) for length in (1, 17, 70, 300)]
     model = load(folder, native(), torch.bfloat16)
     alone = [Stepper(model, chunk=512).answers([prompt], 12)[0] for prompt in prompts]
     assert Stepper(model, chunk=7).answers(prompts, 12) == alone
@@ -34,7 +29,7 @@ def test_bfloat16_logprobs_are_identical_in_any_company_and_on_any_threads(tmp_p
 
 
 def test_preempted_sequences_are_exact(tmp_path):
-    folder, prompts = write(tmp_path, "mixtral"), [prompt_of(20, seed) for seed in range(6)]
+    folder, prompts = write_family(tmp_path, "mixtral"), [prompt_of(20, seed) for seed in range(6)]
     stepper = Stepper(load(folder), blocks=10)
     Reference(folder).assert_all_exact(prompts, stepper.generate(prompts, 60), 60)
     assert stepper.scheduler.counters.preemptions > 0
@@ -51,16 +46,32 @@ def test_two_ranks_hold_whole_experts_if_they_divide_them_and_slices_if_not(tmp_
             stacks.extend([tuple(matrix.shape)] if matrix.dim() == 3 else [])
             return super().pack_matrix(matrix, bias)
 
-    folder, stacks = write(tmp_path, name), []
+    folder, stacks = write_family(tmp_path, name), []
     weights = StoredWeights([folder / "model.safetensors"], torch.float32, torch.device("cpu"))
     Transformer(read_config(folder).architecture, weights, Watched(), 16, shard=Shard(1, 2))
     assert stacks == shapes * 2
 
 
 def test_glms_layer_for_further_tokens_is_passed_over_and_an_experts_scale_is_not(tmp_path):
-    folder = write(tmp_path, "glm-4 moe")
+    folder = write_family(tmp_path, "glm-4 moe")
     add_weights(folder, {"model.layers.2.eh_proj.weight": torch.zeros(3)})
     load(folder)
     add_weights(folder, {"model.layers.1.mlp.experts.0.up_proj.weight_scale": torch.zeros(3)})
     with pytest.raises(WorkerError, match=r"1 tensors .* such as .*weight_scale"):
         load(folder)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_experts_that_are_stored_fused_answer_as_separate_ones_do(tmp_path, transposed):
+    folder, prompts = write_family(tmp_path, "qwen3 moe"), [prompt_of(20)]
+    expected = Stepper(load(folder)).answers(prompts, 4)
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    for name in ("model.layers.0.mlp.experts", "model.layers.1.mlp.experts"):
+        gate, up, down = (
+            torch.stack([tensors.pop(f"{name}.{expert}.{part}_proj.weight") for expert in range(8)])
+            for part in ("gate", "up", "down")
+        )
+        for part, stack in (("gate_up", torch.cat([gate, up], dim=1)), ("down", down)):
+            tensors[f"{name}.{part}_proj"] = stack.mT.contiguous() if transposed else stack
+    save_file(tensors, folder / "model.safetensors")
+    assert Stepper(load(folder)).answers(prompts, 4) == expected

@@ -4,11 +4,11 @@ import pytest
 
 from tests.support.client import at_once, greedy
 from tests.support.manifests import manifest
-from tests.support.models import FAMILIES, Reference, change_json, prompt_of, smol_folder, write_tiny_model
+from tests.support.models import FAMILIES, Reference, change_json, prompt_of, smol_folder, write_family
 from tests.support.up import Up
 
-# Two ranks hold whole experts of the first, which has 12, and slices of the second, which has 5.
-QUICK = {"glm-4 moe": (2, 1), "granite moe": (1, 2)}
+# Two ranks hold whole experts of this one. test_kv_kinds.py has one of whose experts they hold slices.
+QUICK = {"deepseek v3": (2, 1)}
 CASES = [
     *((name, *ranks) for name, ranks in QUICK.items()),
     *(pytest.param(name, 1, 2, marks=pytest.mark.long) for name in FAMILIES if name not in QUICK),
@@ -17,8 +17,7 @@ CASES = [
 
 @pytest.mark.parametrize(("name", "ctx_ranks", "gen_ranks"), CASES)
 def test_a_family_is_exact_across_a_transfer_and_on_a_second_turn(tmp_path, name, ctx_ranks, gen_ranks):
-    family, changes = FAMILIES[name]
-    folder = write_tiny_model(tmp_path, family, **changes)
+    folder = write_family(tmp_path, name)
     reference = Reference(folder)
     # The answers are exact only if the override reaches both workers.
     model = {"configOverrides": {"rms_norm_eps": reference.model.config.rms_norm_eps}}
@@ -26,7 +25,10 @@ def test_a_family_is_exact_across_a_transfer_and_on_a_second_turn(tmp_path, name
     ctx = {"tensorParallel": ctx_ranks, "maxBatchTokens": 32}
     gen = {"tensorParallel": gen_ranks, "speculativeTokens": 2}
     with Up(manifest(folder, model=model, ctx=ctx, gen=gen)) as up:
-        prompts = [prompt_of(length) for length in (2, 16, 17, 18, 33, 34, 100)]
+        prompts = [
+            prompt_of(length)
+            for length in (2, 7, 8, 9, 16, 17, 18, 24, 25, 26, 32, 33, 34, 35, 47, 48, 49, 100)
+        ]
         outputs = [answer.tokens for answer in at_once(up.ask, map(greedy, prompts))]
         reference.assert_all_exact(prompts, outputs, 12)
         assert up.worker("gen")["kvTokensRead"] >= sum(map(len, prompts)) - len(prompts)

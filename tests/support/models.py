@@ -159,6 +159,13 @@ FAMILIES = {
     "phi-3": ("phi3", {"sliding_window": 47, "partial_rotary_factor": 0.75, "pad_token_id": None}),
     "olmo 2": ("olmo2", {"attention_bias": True}),
 }
+KV_KINDS = {
+    "window": "gpt-oss",
+    "only windows": "mistral, with a window",
+    "latent": "deepseek v3",
+    "state": "qwen3.5",
+}
+"""Each kind of KV beyond a Llama's has a family that stands for it."""
 
 
 def quick_and_long(quick):
@@ -227,8 +234,8 @@ def write_shards(folder):
 
 
 class Reference:
-    def __init__(self, folder):
-        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    def __init__(self, folder, kind=AutoModelForCausalLM):
+        self.model = kind.from_pretrained(folder, dtype=torch.float32)
         self.tokenizer = AutoTokenizer.from_pretrained(folder)
 
     @torch.inference_mode()
@@ -238,7 +245,7 @@ class Reference:
 
     def is_exact(self, prompt, output, margin=TIE):
         """Whether each token is the greedy one, or ties with it."""
-        if max(output) >= self.model.config.vocab_size:
+        if max(output) >= self.model.config.get_text_config().vocab_size:
             return False
         logits = self.logits(prompt, output)
         return bool((logits.max(-1).values - logits[range(len(output)), output] <= margin).all())
@@ -246,6 +253,14 @@ class Reference:
     def assert_exact(self, prompt, output, count=None):
         assert len(output) == (count or len(output)) > 0
         assert self.is_exact(prompt, output), f"wrong tokens after a prompt of {len(prompt)}: {output}"
+
+    def assert_same_logprobs(self, prompt, tokens):
+        """A greedy token survives a small mistake, and its logprob does not."""
+        output = [token.id for token in tokens]
+        expected = self.logits(prompt, output).log_softmax(-1)[range(len(output)), output]
+        torch.testing.assert_close(
+            torch.tensor([token.logprob for token in tokens]), expected, atol=TIE, rtol=0
+        )
 
     def assert_all_exact(self, prompts, outputs, count):
         for prompt, output in zip(prompts, outputs, strict=True):

@@ -55,15 +55,19 @@ def qwen3_config(shape):
     )
 
 
-def write_without_weights(folder, config):
+def write_tokenizer(folder, vocab_size):
     """Every token is some text, so that a router has as much to stream as with a real model."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    words = [f"Ġw{number}" for number in range(config.vocab_size - len(alphabet) - 1)]
+    words = [f"Ġw{number}" for number in range(vocab_size - len(alphabet) - 1)]
     vocabulary = {text: token for token, text in enumerate([*alphabet, *words, "<|end|>"])}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|end|>").save_pretrained(folder)
+
+
+def write_without_weights(folder, config):
+    write_tokenizer(folder, config.vocab_size)
     config.save_pretrained(folder)
     GenerationConfig(do_sample=True, temperature=0.8, top_p=0.95).save_pretrained(folder)
     return folder

@@ -11,7 +11,7 @@ from disagg_worker.scheduling.sequence import Generation
 from tests.support.scheduling import CTX, Worker, limits_of
 
 
-def gated(target, timeout=10, blocks=64, batch=8, skip=True, ranks=1):
+def gated(target, timeout=10, blocks=64, batch=8, skip=True, ranks=1, **more):
     limits = limits_of(
         blocks=blocks,
         block_size=4,
@@ -21,6 +21,7 @@ def gated(target, timeout=10, blocks=64, batch=8, skip=True, ranks=1):
         blocks_per_read=1,
         ranks=ranks,
         peer_timeout=10**6,
+        **more,
     )
     wanted = FillGate.model_validate({"target": target, "stallTimeoutSeconds": timeout})
     gate = Gate("gen-0", "own", wanted, batch)
@@ -161,3 +162,15 @@ def test_behind_a_closed_gate_a_request_whose_ctx_has_another_transport_fails():
     worker.scheduler.unpaired("a", "they differ.")
     assert failures(worker) == {"a": Failure(Code.TRANSFER_FAILED, "gen-0: they differ.")}
     assert worker.scheduler.pool.counts().held == 0
+
+
+@pytest.mark.parametrize(("window", "each"), [(9, 4), (None, 1)], ids=["window", "state"])
+def test_skipped_prefills_need_only_what_their_decodes_do_of_the_bounded_pool(window, each):
+    roomy, short = (gated(4, window=window, bounded_blocks=4 * each - less) for less in (0, 1))
+    for worker in (roomy, short):
+        for name in "abcd":
+            arrive(worker, name, 0, prompt=50, output=9)
+        for now in range(1, 12):
+            worker.step(now)
+    assert (roomy.gate.status.result.steps, failures(roomy)) == (9, {})
+    assert f"needs 4 requests in {4 * each} blocks of " in failures(short)["a"].message

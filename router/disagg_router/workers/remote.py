@@ -76,6 +76,8 @@ class Remote:
 
     def has_blocks_for(self, tokens: int) -> bool:
         blocks = self.status.blocks
+        if (bounded := self.status.bounded_blocks) and bounded.held == bounded.total:
+            return False
         return self.blocks_for(tokens) <= blocks.free + blocks.cached - self.promised_blocks
 
     def fail_legs(self, failure: Failure) -> None:

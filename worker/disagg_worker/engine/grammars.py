@@ -125,10 +125,10 @@ class _PlainText:
 
     bos_token_id = None
 
-    def __init__(self, own: LLTokenizer) -> None:
+    def __init__(self, own: LLTokenizer, vocab_size: int) -> None:
         self._own, self.eos_token_id = own, own.eos_token
-        self.special_token_ids = [token for token in range(own.vocab_size) if own.is_special_token(token)]
-        self.tokens = [own.decode_bytes([token]) for token in range(own.vocab_size)]
+        self.special_token_ids = [token for token in range(vocab_size) if own.is_special_token(token)]
+        self.tokens = [own.decode_bytes([token]) for token in range(vocab_size)]
 
     def __call__(self, text: str) -> list[int]:
         tokens = self._own.tokenize_str(text)
@@ -138,8 +138,9 @@ class _PlainText:
 def _load_tokenizer(tokenizer: Any, vocab_size: int, eos_tokens: list[int]) -> LLTokenizer:
     if tokenizer is None:
         raise GrammarError("the model has no tokenizer.json.")
-    own = LLTokenizer(tokenizer.backend_tokenizer.to_str(), vocab_size, eos_tokens or None, slices=[])
-    return LLTokenizer(TokenizerWrapper(_PlainText(own)), eos_token=own.eos_tokens)
+    size = max(vocab_size, len(tokenizer))  # a text model's tokenizer may end with tokens for images
+    own = LLTokenizer(tokenizer.backend_tokenizer.to_str(), size, eos_tokens or None, slices=[])
+    return LLTokenizer(TokenizerWrapper(_PlainText(own, vocab_size)), eos_token=own.eos_tokens)
 
 
 def _checked(matcher: LLMatcher) -> LLMatcher:

@@ -156,11 +156,14 @@ class Worker:
                 if self.loaded and len(self._joined) == self.settings.ranks and self.state == "Loading":
                     self.state, self._progress, self.fault = "Serving", None, None
                     log.info(
-                        "Serving on %s, on the %s back end%s, with %d KV blocks.",
+                        "Serving on %s, on the %s back end%s, with %d KV blocks%s.",
                         self.loaded.model.device,
                         self.loaded.backend,
                         f" ({note.rstrip('.')})" if (note := self.loaded.backend_note) else "",
                         self._activity.blocks.total,
+                        f" and {more.total} for windows or state"
+                        if (more := self._activity.bounded_blocks)
+                        else "",
                     )
             case Fault():
                 if self.settings.ranks > 1 and not update.reason.incurable:

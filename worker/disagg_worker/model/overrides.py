@@ -55,9 +55,11 @@ def _merged_by_layer_type(config: Json, overrides: Json) -> Json:
         problem = f"spec.model.configOverrides: this model has a RoPE for each type of layer. Set {places}."
         raise WorkerError(Reason.INVALID_SPEC, problem)
     for layer_type, rope in given.items():
-        merged = _merged_with_rope({"rope_parameters": ropes[layer_type]}, {"rope_parameters": rope})
-        ropes[layer_type] = merged["rope_parameters"]
-    return _merged(config, overrides) | {"rope_scaling": None, "rope_parameters": ropes}
+        own = _merged_with_rope({"rope_parameters": ropes[layer_type]}, {"rope_parameters": rope})
+        ropes[layer_type] = own["rope_parameters"]
+    merged = _merged(config, overrides) | {"rope_parameters": ropes}
+    merged.pop("rope_scaling", None)
+    return merged
 
 
 def _merged_with_rope(config: Json, overrides: Json) -> Json:

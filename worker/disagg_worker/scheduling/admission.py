@@ -15,6 +15,7 @@ class Admission:
         self.full = False
         """Whether a sequence waits because there is no room for it."""
         self._table = table
+        self._lacked_bounded = False  # whether that pool was the one with no room
         self._starved = ProgressDeadline(table.limits.stall_timeout)
 
     def admit(self, now: float) -> None:
@@ -53,6 +54,7 @@ class Admission:
         """Says whether all had room. Nobody passes one that has none, or short prompts would starve it."""
         table = self._table
         size = table.limits.block_size
+        self._lacked_bounded = False
         # A block is kept free for each sequence that will grow, so that a newcomer forces nobody out.
         headroom = sum(each.may_outgrow(len(each.blocks) * size) for each in table.in_states(*ADMITTED))
         for sequence in table.in_states(State.WAITING):
@@ -63,7 +65,7 @@ class Admission:
             hashes = sequence.block_hashes(size)[: sequence.reusable_tokens // size]
             cached = table.pool.find(hashes)
             resumed = table.bounded.resumable(hashes[: len(cached)]) if table.bounded else len(cached)
-            receives = sequence.reads_after(resumed * size)
+            receives = sequence.reads_after(resumed * size) or table.hooks.skips_prefills
             prefix = cached if receives else cached[:resumed]
             if not table.hooks.holds_steps:  # or else the producer might never run
                 sequence.awaited_hash = table.pending_prefixes.worth_awaiting(hashes[len(prefix) :])
@@ -77,6 +79,7 @@ class Admission:
             if table.bounded and not table.bounded.reserve(
                 sequence, resumed=resumed, shared=len(cached), receives=receives, growing=spare
             ):
+                self._lacked_bounded = True
                 return False
             sequence.blocks = table.pool.reserve(count, prefix) or []
             self._occupy(sequence, len(prefix), now)
@@ -109,7 +112,8 @@ class Admission:
         table.hooks.on_admission(sequence)
         if isinstance(sequence, Generation):
             holding = table.holding(sequence)
-            if holding.receives if holding else sequence.reads_after(sequence.computed_tokens):
+            receives = holding.receives if holding else sequence.reads_after(sequence.computed_tokens)
+            if sequence.source and receives:
                 sequence.state = State.RECEIVING
                 sequence.offered_blocks = sequence.computed_tokens // table.limits.block_size
                 table.tell(sequence.id, Subscribe(sequence.id, sequence.offered_blocks))
@@ -132,8 +136,14 @@ class Admission:
             table.fail(waiting[0].id, Code.TRANSFER_FAILED, problem)
         for sequence in waiting:
             if sequence.deadline is not None and now >= sequence.deadline:
-                problem = (
-                    "no room came free for the request within spec.router.queueTimeoutSeconds. "
-                    "Raise that, spec.gen.kvCache.maxTokens or spec.gen.replicas."
-                )
-                table.fail(sequence.id, Code.OVERLOADED, problem)
+                problem = "no room came free for the request within spec.router.queueTimeoutSeconds."
+                table.fail(sequence.id, Code.OVERLOADED, f"{problem} {self._remedy()}")
+
+    def _remedy(self) -> str:
+        bounded = self._table.bounded
+        if not (bounded and self._lacked_bounded):
+            return "Raise that, spec.gen.kvCache.maxTokens or spec.gen.replicas."
+        return (
+            f"All {bounded.pool.total} {self._table.limits.bounded_name} are needed. "
+            "Raise the timeout or spec.gen.replicas, or give the worker more memory."
+        )

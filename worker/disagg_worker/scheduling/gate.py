@@ -57,8 +57,7 @@ class Gate:
         return self._check(needs, pool.blocks, "KV blocks", remedy)
 
     def check_bounded_fit(self, needs: Sequence[int], pool: Limits) -> GateFailure | None:
-        kind = "blocks of sliding windows" if pool.window else "blocks of recurrent state"
-        return self._check(needs, pool.bounded_blocks, kind, "Give the worker more memory")
+        return self._check(needs, pool.bounded_blocks, pool.bounded_name, "Give the worker more memory")
 
     def advance(self, fill: Fill, now: float) -> GateFailure | None:
         """One pass over a closed gate. It opens, keeps waiting, or returns why it has stalled."""

@@ -26,6 +26,10 @@ class GateHooks(Hooks):
     def holds_steps(self) -> bool:
         return self.gate.status.closed
 
+    @property
+    def skips_prefills(self) -> bool:
+        return self._skip_context
+
     def lets_in(self, table: SequenceTable, sequence: Sequence) -> bool:
         assert isinstance(sequence, Generation)
         status = self.gate.status
@@ -102,7 +106,8 @@ class GateHooks(Hooks):
         batch = [each for each in (*table.sequences.values(), newcomer) if isinstance(each, Generation)]
         failure = self.gate.check_fit([limits.blocks_for(each.max_length) for each in batch], limits)
         if table.bounded and not failure:
-            return self.gate.check_bounded_fit(list(map(table.bounded.need, batch)), limits)
+            needs = [table.bounded.need(each, self._skip_context or bool(each.source)) for each in batch]
+            return self.gate.check_bounded_fit(needs, limits)
         return failure
 
     def _fill(self, table: SequenceTable) -> Fill:

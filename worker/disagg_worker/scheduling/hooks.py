@@ -16,6 +16,10 @@ class Hooks:
     def holds_steps(self) -> bool:
         return False
 
+    @property
+    def skips_prefills(self) -> bool:
+        return False
+
     def lets_in(self, table: "SequenceTable", sequence: Sequence) -> bool:
         """If this says no to an arrival, the hooks answer it, or add it again later."""
         return True

@@ -7,6 +7,9 @@ from disagg_core.wire import Failure
 from disagg_worker.scheduling.sequence import Generation, Sequence
 
 STEPS_IN_FLIGHT = 2
+_WINDOW_ROW_TOKENS = (
+    2048  # enough to keep a GPU busy. A longer row would only take more of the windows' pool.
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +43,19 @@ class Limits:
     def blocks_behind(self) -> int:
         """How many bounded blocks it takes to go on from a main block's end."""
         return max(1, self.blocks_for(self.window - 1)) if self.window else 1
+
+    @property
+    def bounded_name(self) -> str:
+        return "blocks of sliding windows" if self.window else "blocks of recurrent state"
+
+    @property
+    def longest_row(self) -> int:
+        return min(self.max_batch_tokens, _WINDOW_ROW_TOKENS) if self.window else self.max_batch_tokens
+
+    @property
+    def blocks_in_flight(self) -> int:
+        """The most blocks that one sequence's rows in flight fill."""
+        return self.blocks_for(STEPS_IN_FLIGHT * self.longest_row)
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)

@@ -37,16 +37,19 @@ def pool_sizes(
             f"Lower {field} or maxBatchTokens, or give the worker more memory."
         )
         raise WorkerError(Reason.INSUFFICIENT_KV_CACHE, problem)
-    budget = memory.spare_bytes if memory.is_gpu else min(memory.spare_bytes, _CPU_POOL_BYTES)
+    spare = memory.spare_bytes
+    usual = spare if memory.is_gpu else min(spare, _CPU_POOL_BYTES)  # the most that a pool takes unasked
     if asked:
         blocks = asked // size
         # Windows count as tokens of KV, so they may have as much as that many tokens take.
-        wanted = blocks * (pools.main_bytes + (pools.bounded_bytes if limits.window else 0))
-        budget = min(memory.spare_bytes, budget + wanted)
+        usual = max(usual, blocks * pools.bounded_bytes if limits.window else 0)
     else:
         longest = limits.blocks_for(limits.max_length)
-        blocks = min(fitting, max(longest, pools.fair_blocks(budget)), limits.max_batch_size * longest)
-    return [blocks, pools.bounded_blocks(blocks, budget)][: len(block_bytes)]
+        set_aside = min(usual, spare // 2, pools.ample_bytes())
+        wanted = min(max(longest, pools.blocks_in(usual)), limits.max_batch_size * longest)
+        blocks = max(1, min(wanted, fitting, pools.blocks_in(spare - set_aside)))
+    left = min(usual, spare - blocks * pools.main_bytes)
+    return [blocks, pools.bounded_blocks(blocks, left)][: len(block_bytes)]
 
 
 class _Pools(NamedTuple):
@@ -62,15 +65,15 @@ class _Pools(NamedTuple):
 
         return bisect.bisect_right(range(1, _MOST_BLOCKS), budget, key=total_bytes)
 
-    def fair_blocks(self, budget: int) -> int:
-        """Returns the main pool that leaves the bounded one all that it can use, or half."""
-        bounded = min(budget // 2, ample_blocks(self._with(_MOST_BLOCKS)) * self.bounded_bytes)
-        return (budget - bounded) // self.main_bytes if self.main_bytes else _MOST_BLOCKS
+    def blocks_in(self, budget: int) -> int:
+        return budget // self.main_bytes if self.main_bytes else _MOST_BLOCKS
+
+    def ample_bytes(self) -> int:
+        return ample_blocks(self._with(_MOST_BLOCKS)) * self.bounded_bytes
 
     def bounded_blocks(self, main_blocks: int, budget: int) -> int:
         limits = self._with(main_blocks)
-        fitting = (budget - main_blocks * self.main_bytes) // max(1, self.bounded_bytes)
-        return max(least_blocks(limits), min(fitting, ample_blocks(limits)))
+        return max(least_blocks(limits), min(budget // max(1, self.bounded_bytes), ample_blocks(limits)))
 
     def _with(self, blocks: int) -> Limits:
         return dataclasses.replace(self.limits, blocks=blocks)

@@ -214,11 +214,11 @@ class NativeBackend:
         return out
 
     def delta_rule(self, x: Tensor, gates: Tensor, rule: DeltaRule, states: Tensor, batch: Batch) -> Tensor:
-        constants = (rule.filters, rule.rates, rule.biases)
+        constants: tuple[Argument, ...] = (*rule.shape, rule.filters, rule.rates, rule.biases)
         mixed = self._calls.new(*x.shape)
         out = self._calls.new(len(x), len(rule.rates), rule.shape.value_size)
-        memory = (states, *states.stride()[:2])
-        self._calls.call("delta_rule", *_rows(batch), *memory, *rule.shape, *constants, x, gates, mixed, out)
+        memory = (states, states.stride(0), states.stride(1))
+        self._calls.call("delta_rule", *_rows(batch), *memory, *constants, x, gates, mixed, out)
         return out
 
     def sample(

@@ -4,7 +4,7 @@ from disagg_worker.scheduling.block_pool import BlockPool
 from disagg_worker.scheduling.bounded.holding import MOST_CHECKPOINTS, Holding
 from disagg_worker.scheduling.bounded.state import RecurrentState
 from disagg_worker.scheduling.bounded.window import Window
-from disagg_worker.scheduling.limits import STEPS_IN_FLIGHT, Limits
+from disagg_worker.scheduling.limits import Limits
 from disagg_worker.scheduling.sequence import Generation, Sequence
 from disagg_worker.scheduling.step import Step
 
@@ -40,10 +40,10 @@ class BoundedGroup:
         self.holdings[sequence] = holding
         return True
 
-    def need(self, sequence: Generation) -> int:
+    def need(self, sequence: Generation, receives: bool) -> int:
         """Returns the most blocks that a generation holds, if nothing of it is cached."""
         limits = self._limits
-        holding = self._kind(sequence, self.pool, limits, resumed=0, shared=0, receives=bool(sequence.source))
+        holding = self._kind(sequence, self.pool, limits, resumed=0, shared=0, receives=receives)
         decoding = (
             min(limits.blocks_behind + 2, limits.blocks_for(sequence.max_length)) if limits.window else 0
         )
@@ -66,7 +66,7 @@ def least_blocks(limits: Limits) -> int:
     if not limits.window:
         return behind + 2 + MOST_CHECKPOINTS
     saved = MOST_CHECKPOINTS * behind if limits.connector else 0
-    peak = 2 * behind + 2 + limits.blocks_for(STEPS_IN_FLIGHT * limits.max_batch_tokens) + saved
+    peak = 2 * behind + 2 + limits.blocks_in_flight + saved
     return min(peak, limits.blocks, limits.blocks_for(limits.max_length))
 
 

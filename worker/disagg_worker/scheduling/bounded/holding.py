@@ -34,7 +34,7 @@ class Holding(ABC):
         """The cache has `shared` main blocks of the sequence, and this group can go on from `resumed`."""
         self.resumed = resumed
         self.receives = receives
-        """Whether a CTX is to fill its blocks."""
+        """Whether its prefill is not done here: a CTX fills its blocks, or a fill gate skips it."""
         self.last_checkpoint = max(0, sequence.reusable_tokens - _RETRACTED_TOKENS) // limits.block_size
         """A connector keeps nothing beyond this, so that what it has of a prompt ends at a checkpoint."""
         self._sequence = sequence
@@ -85,7 +85,7 @@ class Holding(ABC):
 
     def row_limit(self, start_token: int) -> int:
         """Returns the most tokens that a row from this position may have."""
-        return self._limits.max_batch_tokens
+        return self._limits.longest_row
 
     def extend(self, count: int) -> bool:
         """Makes room for as many tokens as this many more main blocks hold, and says whether it could."""

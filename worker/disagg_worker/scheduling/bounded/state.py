@@ -43,7 +43,7 @@ class RecurrentState(Holding):
 
     def row_limit(self, start_token: int) -> int:
         ahead = [position * self._limits.block_size - start_token for position in self._checkpoints]
-        return min((tokens for tokens in ahead if tokens > 0), default=self._limits.max_batch_tokens)
+        return min((tokens for tokens in ahead if tokens > 0), default=self._limits.longest_row)
 
     def map_row(self, end_token: int, samples: bool) -> list[tuple[int, int]]:
         before = self._source, self._target

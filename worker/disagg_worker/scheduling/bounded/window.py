@@ -5,7 +5,6 @@ because until then nobody else can hold it: it is published only as it leaves.
 """
 
 from disagg_worker.scheduling.bounded.holding import MOST_CHECKPOINTS, Holding
-from disagg_worker.scheduling.limits import STEPS_IN_FLIGHT
 
 
 class Window(Holding):
@@ -17,7 +16,7 @@ class Window(Holding):
         limits = self._limits
         peak = self._behind + 1
         if not self.receives:
-            peak += limits.blocks_for(STEPS_IN_FLIGHT * limits.max_batch_tokens)
+            peak += limits.blocks_in_flight
             if limits.connector:  # a block that is being saved may find no other in exchange
                 peak += self._behind * MOST_CHECKPOINTS
         return min(peak, limits.blocks_for(len(self._sequence.tokens)) - self.resumed)

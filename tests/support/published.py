@@ -1,0 +1,30 @@
+"""Published configs, cut down to a size that a laptop serves. DISAGG_MODEL_CONFIGS names their folder."""
+
+import json
+import os
+from pathlib import Path
+
+from tests.support.shapes import write_tokenizer
+
+_FOLDER = os.environ.get("DISAGG_MODEL_CONFIGS")
+PUBLISHED = sorted(path.parent for path in Path(_FOLDER).glob("*/config.json")) if _FOLDER else []
+_MOST_EXPERTS = 16
+
+
+def write_cut_down(source, folder):
+    """Keeps one layer of each kind, and at most 16 experts."""
+    config = json.loads((source / "config.json").read_bytes())
+    config.pop("quantization_config", None)
+    text = config.get("text_config", config)
+    kinds = list(dict.fromkeys(text.get("layer_types", [])))
+    text["num_hidden_layers"] = len(kinds) or 1
+    if kinds:
+        text["layer_types"] = kinds
+    if text.get("first_k_dense_replace"):
+        text |= {"first_k_dense_replace": 1, "num_hidden_layers": 2}
+    for key in ("num_experts", "num_local_experts", "n_routed_experts"):
+        if text.get(key):
+            text[key] = min(text[key], _MOST_EXPERTS)
+    write_tokenizer(folder, text["vocab_size"])
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
