@@ -16,7 +16,7 @@ from disagg_worker.model.warm_up import warm_up
 from disagg_worker.model.weights import RandomWeights
 from disagg_worker.plan import Biases, LogitsProcessors, Penalties
 from tests.support.engine import Stepper, load
-from tests.support.models import FAMILIES, prompt_of, write_tiny_model
+from tests.support.models import prompt_of, write_family
 from tests.support.processes import wait_until
 from tests.support.shapes import TOY
 
@@ -83,9 +83,9 @@ def test_decodes_drafts_and_prompts_in_any_mix_are_one_graph_and_a_few_launches(
     stepper.assert_nothing_held()
 
 
-def test_a_mixture_of_experts_runs_under_graphs_with_no_sync(tmp_path):
-    family, changes = FAMILIES["glm-4 moe"]
-    model = load(write_tiny_model(tmp_path, family, **changes), TritonBackend(132), torch.bfloat16, "cuda")
+@pytest.mark.parametrize("name", ["gpt-oss", "deepseek v3", "qwen3.5 moe"])
+def test_experts_and_each_kind_of_kv_run_under_graphs_with_no_sync(tmp_path, name):
+    model = load(write_family(tmp_path, name), TritonBackend(132), torch.bfloat16, "cuda")
     stepper = Stepper(model, capture=CudaGraphs())
     with counting() as counts:
         stepper.generate(PROMPTS, 10)
