@@ -44,6 +44,7 @@ test: install
 	$(BIN)/python -m pytest
 
 test-long: install
+	PATH="$(CURDIR)/$(BIN):$$PATH" scripts/install-dependencies . $(DEVICE) formats
 	DISAGG_FULL_TESTS=1 $(BIN)/python -m pytest -m long
 	$(MAKE) null-cuda-long
 

@@ -1,4 +1,4 @@
-"""llama.cpp's server on the same unquantised weights."""
+"""llama.cpp's server on the same weights, which its own library converts or quantises."""
 
 import contextlib
 import re
@@ -47,7 +47,8 @@ def write_gguf(folder: Path, path: Path, dtype: str) -> None:
     for name, tensor in _tensors(folder):
         if "q_proj" in name or "k_proj" in name:  # its RoPE turns neighbours, where ours turns halves
             tensor = tensor.unflatten(0, (-1, 2, shape.head_size // 2)).transpose(1, 2).flatten(0, 2)
-        kind = gguf.GGMLQuantizationType["F32" if tensor.dim() == 1 or "router" in name else dtype]
+        own = "Q8_0" if dtype == "Q4_0" and "embed" in name else dtype  # llama-quantize spares it too
+        kind = gguf.GGMLQuantizationType["F32" if tensor.dim() == 1 or "router" in name else own]
         data = gguf.quantize(tensor.float().numpy(), kind)
         writer.add_tensor(names.get_name(name, [".weight"]), data, raw_dtype=kind)
     writer.write_header_to_file()

@@ -9,6 +9,7 @@ spec:
     revision: main
     servedName: null
     dtype: auto
+    kvDtype: auto
     maxLength: null
     configOverrides: {}
     randomWeights: false

@@ -16,14 +16,14 @@ QWEN_27B = DeltaShape(key_heads=16, group=3, key_size=128, value_size=128, taps=
 _ROWS, _LENGTH = 64, 4096
 
 
-def attention(backend: Backend, shape: AttentionShape) -> Measure:
+def attention(backend: Backend, shape: AttentionShape, kv_dtype: torch.dtype = DTYPE) -> Measure:
     spans = scattered([(_LENGTH - 1, 1)] * _ROWS, BLOCK)
     kind = "latent" if shape.latent else "full"
     cache = empty_cache(
-        _ROWS * _LENGTH // BLOCK, shape.kv_heads, shape.head_size, BLOCK, DTYPE, DEVICE, 1, kind
+        _ROWS * _LENGTH // BLOCK, shape.kv_heads, shape.head_size, BLOCK, kv_dtype, DEVICE, 1, kind
     )
     [layer] = cache.by_layer().values()
-    layer.normal_()
+    layer.copy_(card.noise(*layer.shape[1:]))
     batch = batch_of(spans, BLOCK, DEVICE, backend.partitioner(shape))
     query = card.noise(_ROWS, shape.heads, shape.head_size)
     spec = AttentionSpec(shape.head_size**-0.5, shape.window, latent=shape.latent)

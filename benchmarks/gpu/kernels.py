@@ -1,5 +1,6 @@
 """Attention, the experts and the sampler alone."""
 
+import itertools
 import random
 from collections.abc import Callable
 from functools import partial
@@ -9,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks.gpu import card, hybrids
+from benchmarks.gpu import card, hybrids, quantized
 from benchmarks.gpu.card import BLOCK, DEVICE, DTYPE, TOKEN_BYTES, Measure, Rows
 from benchmarks.pairs import compare
 from disagg_worker.kernels.interface import SILU, AttentionShape, AttentionSpec, Backend, RouterTerms
@@ -127,6 +128,15 @@ def rows() -> Rows:
         )
     yield _row("delta rule, 64 decodes", "GB/s", partial(hybrids.delta_decodes, backend, 64), *copy)
     yield _row("delta rule, 4,096", "TFLOP/s", partial(hybrids.delta_prefill, backend, PROMPT), *product)
+    for coding, tokens in itertools.product(quantized.CODINGS, (1, 64, PROMPT)):
+        ours, theirs = (partial(quantized.products, backend, each, tokens) for each in (coding, None))
+        yield _row(f"{coding}, {tokens:,}", "products/s", ours, "cuBLAS in bfloat16", theirs)
+    yield _row(
+        "decode attention, float8, 64 x 4,096",
+        "GB/s",
+        partial(hybrids.attention, backend, SHAPE, torch.float8_e4m3fn),
+        *copy,
+    )
     cache = FullCache()
     for name, batch in DECODES.items():
         yield _row(f"decode attention, {name}", "GB/s", partial(cache.bandwidth, backend, batch), *copy)

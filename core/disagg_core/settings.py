@@ -60,11 +60,10 @@ class WorkerSettings(Settings):
     """A file that outlives the process, for its fault."""
 
     @field_serializer("model", mode="wrap")
-    def _without_unused_overrides(self, model: Model, serialize: SerializerFunctionWrapHandler) -> Any:
+    def _without_unused_fields(self, model: Model, serialize: SerializerFunctionWrapHandler) -> Any:
         """`spec.image` may name a worker of 0.1.0, which refuses a model with an unknown field."""
-        return {
-            key: value for key, value in serialize(model).items() if (key, value) != ("configOverrides", {})
-        }
+        unused = (("configOverrides", {}), ("kvDtype", "auto"))
+        return {key: value for key, value in serialize(model).items() if (key, value) not in unused}
 
 
 class RouterSettings(Settings):

@@ -74,7 +74,9 @@ class Model(Section):
     served_name: Text | None = None
     """What clients call the model. Unset: its name."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    """The type of weights and KV. auto is 16 bits on a GPU, and on a CPU with bfloat16 instructions."""
+    """The type of unquantised numbers. auto is 16 bits on a GPU, and on a CPU with bfloat16 instructions."""
+    kv_dtype: Literal["auto", "float8"] = "auto"
+    """float8 keeps KV in half the bytes of 16 bits, at a small cost in accuracy. auto is the dtype."""
     max_length: Size | None = None
     """The most tokens of prompt and output together. Unset: the model's."""
     config_overrides: dict[str, Any] = Field(default_factory=dict)

@@ -57,7 +57,7 @@ class Blocks(Record):
 class Identity(Record):
     """All that must match for one worker's KV to be right for another.
 
-    Disk caches and rollouts depend on the fingerprint. So these six fields keep their names and order, and
+    Disk caches and rollouts depend on the fingerprint. So these fields keep their names and order, and
     a new field goes last, with a default that stands for what came before it.
     """
 
@@ -67,6 +67,7 @@ class Identity(Record):
     dtype: str
     block_size: int
     kv_layout: int
+    kv_dtype: str = "auto"
 
     @property
     def fingerprint(self) -> str:

@@ -6,12 +6,15 @@ import torch
 from disagg_worker.kernels.interface import DeltaShape
 from disagg_worker.kernels.triton.backend import TritonBackend
 from tests.support.kernels import (
+    CODINGS,
     ROUTINGS,
     check_attention,
     check_delta_rule,
     check_experts,
+    check_float8_cache,
     check_latent_attention,
     check_pointwise,
+    check_quantized,
     check_sampling,
 )
 
@@ -65,3 +68,14 @@ def test_the_sampler_draws_what_the_reference_draws(dtype, vocabulary):
 )
 def test_experts_match_torch_in_bfloat16(name, tokens):
     check_experts(BACKEND, "cuda", torch.bfloat16, name, tokens, 512, 200)
+
+
+@pytest.mark.parametrize("name", CODINGS)
+def test_quantised_products_match_torch_in_bfloat16(name):
+    for rows in (3, 300):
+        check_quantized(BACKEND, "cuda", torch.bfloat16, name, rows, 576, 200)
+
+
+@pytest.mark.parametrize(("size", "rank"), [(128, None), (576, 512)])
+def test_a_cache_in_float8_matches_torch(size, rank):
+    check_float8_cache(BACKEND, "cuda", torch.bfloat16, [*DECODES, (63, 130)], size, rank)

@@ -1,6 +1,7 @@
 """Compiles exactly what the back end would launch, for a GPU that is not there. Prints lines of JSON."""
 
 import dataclasses
+import itertools
 import json
 import re
 import subprocess
@@ -17,17 +18,29 @@ from triton.runtime.jit import create_function_from_signature
 from disagg_worker.kernels.interface import (
     GELU_TANH,
     SILU,
+    UNSCALED,
     AttentionShape,
     AttentionSpec,
     DeltaShape,
     HeadNorm,
+    LatentNorm,
     RouterTerms,
     Routing,
     WideNorm,
 )
 from disagg_worker.kernels.triton.backend import TritonBackend
+from disagg_worker.model.quantization.matrices import stacked
 from disagg_worker.plan import LogitsProcessors
-from tests.support.kernels import batch_of, empty_cache, random_rule, scattered, state_spans
+from tests.support.kernels import (
+    CODINGS,
+    REFERENCE,
+    batch_of,
+    empty_cache,
+    random_quantized,
+    random_rule,
+    scattered,
+    state_spans,
+)
 
 # Between them, these use every entry of the attention kernels' tile tables.
 SHAPES = {
@@ -53,23 +66,29 @@ EXPERTS = {
     ),
 }
 
+QUANTIZED = {
+    "quantised": (torch.bfloat16, CODINGS, (1, 100, 4096)),
+    "quantised in float32": (torch.float32, ["nvfp4"], [1]),
+}
 HYBRIDS = {"hybrids": (torch.bfloat16,), "hybrids in float32": (torch.float32,)}
 
 
-def attention_launches(shape, norm=None, sinks=None):
+def attention_launches(shape, norm=None, sinks=None, kv_dtype=None):
     found = []
     backend, size = TritonBackend(132, found.append), shape.head_size
     batch = batch_of(scattered([(5, 1), (0, 2)], 16), 16, "cpu", backend.partitioner(shape))
     cache = empty_cache(
-        2, shape.kv_heads, size, 16, shape.dtype, kind="latent" if shape.latent else "full"
+        2, shape.kv_heads, size, 16, kv_dtype or shape.dtype, kind="latent" if shape.latent else "full"
     ).by_layer()[1]
-    query = cache.new_empty(3, shape.heads, size)
+    query = torch.empty(3, shape.heads, size, dtype=shape.dtype)
     rope = torch.empty(8, 2, (size - (shape.latent or 0)) // 2)
     if shape.latent:
-        backend.write_latent(query, query[0], cache, batch, rope, query[0, 0, : shape.latent], 1e-6)
+        backend.write_latent(
+            query, query[0], cache, batch, rope, LatentNorm(query[0, 0, : shape.latent], 1e-6), UNSCALED
+        )
     else:
         backend.rope_and_write(
-            cache.new_empty(3, shape.heads + 2 * shape.kv_heads, size), cache, batch, rope, norm
+            query.new_empty(3, shape.heads + 2 * shape.kv_heads, size), cache, batch, rope, norm, UNSCALED
         )
     for each in (batch, dataclasses.replace(batch, decode_only=True)):
         backend.attention(query, cache, each, AttentionSpec(size**-0.5, shape.window, sinks, shape.latent))
@@ -90,6 +109,20 @@ def hybrid_launches(dtype):
     shape = DeltaShape(16, 2, 128, 128, 4)
     batch = batch_of(state_spans([(5, 1), (0, 2)]), 16, "cpu", backend.partitioner(shape))
     backend.delta_rule(x, x, random_rule(shape), torch.empty(4, 16, shape.state_size), batch)
+    return found
+
+
+def quantized_launches(dtype, names, rows):
+    """The dense product and the grouped one, and attention over a cache in float8."""
+    found = []
+    backend = TritonBackend(132, found.append)
+    for name, tokens in itertools.product(names, rows):
+        matrix, x = random_quantized(name, 256, 2880, dtype), torch.empty(tokens, 2880, dtype=dtype)
+        backend.linear(x, backend.pack_matrix(matrix))
+        routes = REFERENCE.route(torch.rand(tokens, 4), Routing(chosen=2), RouterTerms(), range(4))
+        backend.grouped_linear(x, backend.pack_matrix(stacked([matrix] * 4, "")), routes, by_token=True)
+    for shape in (AttentionShape(32, 8, 128, dtype), AttentionShape(16, 1, 576, dtype, latent=512)):
+        found += attention_launches(shape, kv_dtype=torch.float8_e4m3fn)
     return found
 
 
@@ -151,7 +184,12 @@ def resources(compiled):
 
 if __name__ == "__main__":
     target = GPUTarget("cuda", int(sys.argv[1]), 32)
-    cases = [(launches, SHAPES), (expert_launches, EXPERTS), (hybrid_launches, HYBRIDS)]
+    cases = [
+        (launches, SHAPES),
+        (expert_launches, EXPERTS),
+        (hybrid_launches, HYBRIDS),
+        (quantized_launches, QUANTIZED),
+    ]
     for make, name, shape in ((make, *each) for make, shapes in cases for each in shapes.items()):
         for launch in make(*shape):
             compiled = compile_launch(launch, target)
@@ -162,6 +200,7 @@ if __name__ == "__main__":
                 "queries": launch.options.get("QUERIES"),
                 "keys": launch.options.get("KEYS"),
                 "head_size": launch.options.get("SIZE"),
+                "kv_bytes": launch.args[4].itemsize if launch.kernel.__name__ == "_attention" else None,
                 "latent": bool(launch.options.get("REST")),
                 "shared": compiled.metadata.shared,
                 "tensor_cores": "mma" in compiled.asm["ptx"],

@@ -33,7 +33,7 @@ def compiled(repeats):
 def test_every_kernel_compiles_within_shared_memory_and_registers(compiled, architecture):
     kernels = compiled[architecture]
     names = {"_rms_norm", "_activate", "_rope_and_write", "_attention", "_merge", "_sample", "_logprobs"}
-    names |= {"_choose", "_sort", "_grouped_product", "_combine"}
+    names |= {"_choose", "_sort", "_product", "_combine"}
     names |= {"_wide_norm", "_gate", "_soft_cap", "_write_latent", "_convolve", "_scan"}
     assert {kernel["kernel"] for kernel in kernels} == names
     assert [kernel for kernel in kernels if kernel["shared"] > SHARED_MEMORY[architecture]] == []
@@ -41,12 +41,12 @@ def test_every_kernel_compiles_within_shared_memory_and_registers(compiled, arch
     # Routing reads a few numbers for each token, which are too few for wide loads.
     narrow_loads = {kernel["kernel"] for kernel in kernels if kernel["half"] and not kernel["wide_loads"]}
     assert narrow_loads <= {"_choose", "_sort"}
-    products = [kernel for kernel in kernels if kernel["kernel"] == "_grouped_product" and kernel["half"]]
+    products = [kernel for kernel in kernels if kernel["kernel"] == "_product" and kernel["half"]]
     assert all(kernel["tensor_cores"] for kernel in products)
     attention = [kernel for kernel in kernels if kernel["kernel"] == "_attention" and kernel["half"]]
     assert all(kernel["tensor_cores"] for kernel in attention)
     for kernel in attention:
         two_buffers = (
-            2 * kernel["keys"] * kernel["head_size"] * 2 * (1 if kernel["latent"] else 2)
-        )  # K and V, in 16 bits
+            2 * kernel["keys"] * kernel["head_size"] * kernel["kv_bytes"] * (1 if kernel["latent"] else 2)
+        )  # of K and V
         assert kernel["queries"] > 32 or kernel["shared"] >= two_buffers, kernel

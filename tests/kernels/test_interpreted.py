@@ -8,7 +8,15 @@ pytest.importorskip("triton")
 
 from disagg_worker.kernels.interface import DeltaShape
 from disagg_worker.kernels.triton.backend import TritonBackend
-from tests.support.kernels import check_attention, check_delta_rule, check_latent_attention, check_pointwise
+from tests.support.kernels import (
+    CODINGS,
+    check_attention,
+    check_delta_rule,
+    check_float8_cache,
+    check_latent_attention,
+    check_pointwise,
+    check_quantized,
+)
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 BACKEND = TritonBackend(processors=24)
@@ -76,3 +84,16 @@ def test_latent_attention_matches_torch(dtype, shape):
 )
 def test_the_delta_rule_matches_torch(dtype, shape):
     check_delta_rule(BACKEND, "cpu", dtype, [(0, 1), (9, 1), (1, 2), (5, 18)], DeltaShape(*shape))
+
+
+@pytest.mark.parametrize("name", CODINGS)
+def test_quantised_products_match_torch(name):
+    check_quantized(BACKEND, "cpu", torch.float32, name, 2, 99, 7)
+    check_quantized(BACKEND, "cpu", torch.float16, name, 17, 256, 40)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "rank"), [(torch.float32, 24, None), (torch.float16, 46, 40)], ids=str
+)
+def test_a_cache_in_float8_matches_torch(dtype, size, rank):
+    check_float8_cache(TritonBackend(1), "cpu", dtype, [(70, 1), (14, 20)], size, rank)

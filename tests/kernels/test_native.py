@@ -7,18 +7,23 @@ import pytest
 import torch
 
 from disagg_worker.kernels.interface import DeltaShape
-from disagg_worker.kernels.native.backend import Format, NativeBackend
+from disagg_worker.kernels.native.backend import NativeBackend
 from disagg_worker.kernels.native.build import AVX512_BF16, InstructionSet, instruction_sets
+from disagg_worker.kernels.native.packing import Format
 from tests.support.engine import Stepper, load
 from tests.support.kernels import (
+    CODINGS,
     ROUTINGS,
     check_attention,
     check_delta_rule,
     check_experts,
+    check_float8_cache,
     check_latent_attention,
     check_pointwise,
     check_product,
+    check_quantized,
     check_sampling,
+    random_quantized,
 )
 from tests.support.models import prompt_of
 
@@ -51,6 +56,26 @@ def test_a_bfloat16_checkpoint_in_float32_takes_half_the_bytes_for_the_same_bits
     assert (narrow.format, wide.format) == (Format.WIDENED_PAIRS, Format.FLOATS)
     assert narrow.data.nbytes < 0.51 * wide.data.nbytes
     assert torch.equal(backend.linear(x, narrow)[:, :-1], backend.linear(x, wide)[:, :-1])
+
+
+@pytest.mark.parametrize("name", CODINGS)
+def test_quantised_products_match(backend, name):
+    for rows, inputs, outputs in ((1, 256, 64), (2, 200, 70), (2, 99, 7), (3, 136, 129), (95, 72, 33)):
+        check_quantized(backend, "cpu", torch.float32, name, rows, inputs, outputs)
+
+
+@pytest.mark.parametrize(
+    ("name", "bits"), [("int4 with zero points", 5.25), ("fp8 by block", 8.25), ("nvfp4", 4.625)]
+)
+def test_quantised_weights_stay_packed(backend, name, bits):
+    weight = backend.pack_matrix(random_quantized(name, 128, 256, torch.float32))
+    tensors = [weight.data, *(each for each in vars(weight.scaling).values() if torch.is_tensor(each))]
+    assert 8 * sum(each.untyped_storage().nbytes() for each in tensors) == bits * 128 * 256
+
+
+@pytest.mark.parametrize(("size", "rank"), [(64, None), (22, None), (46, 40)])
+def test_a_cache_in_float8_matches(backend, size, rank):
+    check_float8_cache(backend, "cpu", torch.float32, SPANS, size, rank)
 
 
 @DTYPES

@@ -38,7 +38,7 @@ QWEN2 = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
     [
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config .awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantization_config: the method hqq"),
         (MISTRAL | {"sliding_window": -1}, "sliding_window is -1"),
         ({"model_type": "deepseek_v32", "architectures": ["DeepseekV32ForCausalLM"]}, "DeepseekV32"),
         ({"model_type": "nemotron_h", "architectures": ["NemotronHForCausalLM"]}, "NemotronH"),

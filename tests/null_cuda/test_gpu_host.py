@@ -58,4 +58,4 @@ def test_the_check_runs_to_its_end_and_fails_only_on_values():
     assert [line for line in failures if not re.search(r"^FAILED .* - (AssertionError|assert )", line)] == []
     rows = dict(re.findall(r"^\| (.*?) \| (.*?) \|", table, re.MULTILINE))
     assert {work for work, figure in rows.items() if figure.startswith("failed")} <= NEED_CUDNN_OR_SDPA
-    assert len(rows) == 63
+    assert len(rows) == 73

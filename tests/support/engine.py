@@ -26,9 +26,11 @@ def native(threads=1):
     return NativeBackend(instruction_sets()[0], threads)
 
 
-def load(folder, backend=None, dtype=torch.float32, device="cpu", max_length=512):
+def load(folder, backend=None, dtype=torch.float32, device="cpu", max_length=512, **options):
     weights = StoredWeights(weight_files(Model(name=str(folder)), folder, print), dtype, torch.device(device))
-    return Transformer(read_config(folder, max_length).architecture, weights, backend or native(), max_length)
+    return Transformer(
+        read_config(folder, max_length).architecture, weights, backend or native(), max_length, **options
+    )
 
 
 class Stepper:

@@ -11,19 +11,24 @@ from disagg_worker.kernels.interface import (
     GELU_TANH,
     NOT_HELD,
     SILU,
+    UNSCALED,
     Activation,
     AttentionShape,
     AttentionSpec,
     DeltaRule,
     HeadNorm,
+    KVScales,
+    LatentNorm,
     RouterTerms,
     Routing,
     WideNorm,
 )
 from disagg_worker.kernels.kv_cache import KVCache, KVGroup
+from disagg_worker.kernels.quantized import WHOLE_ROW, Code, Quantized, Scaling
 from disagg_worker.kernels.reference import sampling
 from disagg_worker.kernels.reference.backend import ReferenceBackend
 from disagg_worker.model.inputs import Inputs, Layout
+from disagg_worker.model.quantization.matrices import sorted_by_group, stacked
 from disagg_worker.model.slots import BlockTables
 from disagg_worker.plan import LAST_RESORT, Biases, LogitsProcessors, Penalties, Plan, SamplerSettings
 
@@ -156,6 +161,59 @@ def check_experts(backend, device, dtype, name, tokens, hidden, inner):
     assert_close(ours, mixed(REFERENCE, expected, *map(_exact_copy, (x, shared, *matrices))), dtype)
 
 
+# A code, a group size, the scales' type, and what else it has.
+CODINGS = {
+    "int4 with zero points": (Code.INT4, 32, torch.float16, "zeros"),
+    "int4 with an order": (Code.INT4, 24, torch.bfloat16, "order"),
+    "int8 by channel": (Code.INT8, WHOLE_ROW, torch.float32, ""),
+    "fp8 by block": (Code.FLOAT8, 128, torch.float32, ""),
+    "mxfp4": (Code.FLOAT4, 32, torch.bfloat16, ""),
+    "nvfp4": (Code.FLOAT4, 16, torch.float8_e4m3fn, "factors"),
+}
+
+
+def random_quantized(name, outputs, inputs, dtype, device="cpu", seed=0):
+    """Every code occurs, but for FP8's NaN."""
+    code, group_size, scale_dtype, extra = CODINGS[name]
+    torch.manual_seed(seed)
+    codes = torch.randint(2**code.bits, (outputs, inputs), dtype=torch.uint8)
+    if code is Code.FLOAT8:
+        codes[codes & 127 == 127] = 0
+    groups = (outputs, -(-inputs // group_size))
+    typical = {Code.INT8: 70, Code.FLOAT8: 100}.get(code, 4) * inputs**0.5
+    scaling = Scaling(
+        code=code,
+        group_size=group_size,
+        scales=((0.5 + torch.rand(groups)) / (1 if extra == "factors" else typical)).to(scale_dtype),
+        zeros=torch.randint(5, 11, groups, dtype=torch.uint8) if extra == "zeros" else None,
+        factors=torch.rand(outputs, 1) / typical if extra == "factors" else None,
+    )
+    matrix = Quantized(codes.to(device), scaling.by_output(lambda each: each.to(device)), inputs, dtype)
+    if extra != "order":
+        return matrix
+    return sorted_by_group(matrix, torch.randint(groups[1], (inputs,)), slice(None))
+
+
+def check_quantized(backend, device, dtype, name, rows, inputs, outputs):
+    """A product with one matrix of codes, and one with the chosen ones of a stack."""
+    ours, theirs = (
+        [random_quantized(name, outputs, inputs, *where, seed) for seed in range(3)]
+        for where in ((dtype, device), (torch.float32, "cpu"))
+    )
+    x = _activations(backend, device, dtype, rows, inputs)
+    bias, logits = torch.randn(3, outputs).to(dtype), _activations(backend, device, dtype, rows, 3)
+
+    def products(backend, matrices, x, bias, logits):
+        routes = backend.route(logits, Routing(chosen=2), RouterTerms(), range(3))
+        stack = backend.pack_matrix(stacked(matrices, ""), bias)
+        grouped = backend.grouped_linear(x, stack, routes, by_token=True)
+        dense = backend.linear(x, backend.pack_matrix(matrices[0], bias[0]))
+        return backend.side_by_side([dense, backend.combine(grouped, routes, None)])
+
+    result = products(backend, ours, x, bias.to(device), logits)
+    assert_close(result, products(REFERENCE, theirs, *map(_exact_copy, (x, bias, logits))), result.dtype)
+
+
 class Span(NamedTuple):
     old: int
     new: int
@@ -250,7 +308,7 @@ def check_attention(
         partitioner = backend.partitioner(AttentionShape(heads, kv_heads, size, qkv.dtype, window))
         batch, layer = batch_of(spans, block_size, qkv.device, partitioner), cache.by_layer()[1]
         norm = HeadNorm(*scales, 1e-6, values=bool(window)) if normed else None
-        query = backend.rope_and_write(qkv, layer, batch, rope.to(qkv.device), norm)
+        query = backend.rope_and_write(qkv, layer, batch, rope.to(qkv.device), norm, UNSCALED)
         spec = AttentionSpec(0.8 * size**-0.5, window, None if sinks is None else sinks.to(qkv.device))
         return backend.attention(query, layer, batch, spec)
 
@@ -271,11 +329,49 @@ def check_latent_attention(backend, device, dtype, spans, heads, rank, rotated):
     def attend(backend, cache, query, key, norm):
         partitioner = backend.partitioner(AttentionShape(heads, 1, size, query.dtype, latent=rank))
         batch, layer = batch_of(spans, 16, query.device, partitioner), cache.by_layer()[1]
-        backend.write_latent(query, key, layer, batch, rope.to(query.device), norm, 1e-6)
+        backend.write_latent(
+            query, key, layer, batch, rope.to(query.device), LatentNorm(norm, 1e-6), UNSCALED
+        )
         return backend.attention(query, layer, batch, AttentionSpec(size**-0.5, latent=rank))
 
     expected = attend(REFERENCE, their_cache, *map(_exact_copy, given))
     _assert_same(attend(backend, cache, *given), expected, cache, their_cache)
+
+
+def check_float8_cache(backend, device, dtype, spans, size, rank=None):
+    """RoPE turns nothing here, so that both sides round the same numbers. With a `rank` it holds latents."""
+    torch.manual_seed(0)
+    spans, kind = scattered(spans, 16), "latent" if rank else "full"
+    shape = (sum(len(span.blocks) for span in spans), 1, size, 16, torch.float8_e4m3fn)
+    cache, their_cache = (empty_cache(*shape, where, kind=kind) for where in (device, "cpu"))
+    their_cache.data.random_(127).add_(torch.randint(2, their_cache.data.shape, dtype=torch.uint8) * 128)
+    cache.data.copy_(their_cache.data)
+    rope = _random_rope(spans, size - (rank or 0)).zero_()
+    rope[:, 0] = 1
+    qkv = _activations(backend, device, dtype, sum(span.new for span in spans), 4, size)
+    qkv[:, 2:, ::3] /= 4096  # to FP8's subnormal numbers
+    scales = KVScales(2**-8, 2**-8 if rank else 2**-7)
+
+    def attend(backend, qkv, cache):
+        partitioner = backend.partitioner(AttentionShape(2, 1, size, qkv.dtype, latent=rank))
+        batch, layer = batch_of(spans, 16, qkv.device, partitioner), cache.by_layer()[1]
+        if rank:
+            query, norm = (
+                qkv[:, :2].contiguous(),
+                LatentNorm(torch.full([rank], 2.0**32).to(qkv.device), 2.0**64),
+            )  # it changes nothing
+            backend.write_latent(
+                query, qkv[:, 2].contiguous(), layer, batch, rope.to(qkv.device), norm, scales
+            )
+        else:
+            query = backend.rope_and_write(qkv, layer, batch, rope.to(qkv.device), None, scales)
+        return backend.attention(
+            query, layer, batch, AttentionSpec(size**-0.5, latent=rank, kv_scales=scales)
+        )
+
+    assert_close(attend(backend, qkv, cache), attend(REFERENCE, _exact_copy(qkv), their_cache), dtype)
+    numbers = (each.data.cpu().view(torch.float8_e4m3fn).float() for each in (cache, their_cache))
+    assert torch.equal(*numbers)
 
 
 def state_spans(spans):

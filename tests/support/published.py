@@ -4,6 +4,7 @@ import json
 import os
 from pathlib import Path
 
+from disagg_worker.model.files import MODELOPT_FILE
 from tests.support.shapes import write_tokenizer
 
 _FOLDER = os.environ.get("DISAGG_MODEL_CONFIGS")
@@ -11,10 +12,17 @@ PUBLISHED = sorted(path.parent for path in Path(_FOLDER).glob("*/config.json")) 
 _MOST_EXPERTS = 16
 
 
-def write_cut_down(source, folder):
+def is_quantized(source):
+    return (source / MODELOPT_FILE).exists() or b"quantization_config" in (
+        source / "config.json"
+    ).read_bytes()
+
+
+def write_cut_down(source, folder, *, quantized):
     """Keeps one layer of each kind, and at most 16 experts."""
     config = json.loads((source / "config.json").read_bytes())
-    config.pop("quantization_config", None)
+    if not quantized:
+        config.pop("quantization_config", None)
     text = config.get("text_config", config)
     kinds = list(dict.fromkeys(text.get("layer_types", [])))
     text["num_hidden_layers"] = len(kinds) or 1
@@ -26,5 +34,7 @@ def write_cut_down(source, folder):
         if text.get(key):
             text[key] = min(text[key], _MOST_EXPERTS)
     write_tokenizer(folder, text["vocab_size"])
+    if quantized and (source / MODELOPT_FILE).exists():
+        (folder / MODELOPT_FILE).write_bytes((source / MODELOPT_FILE).read_bytes())
     (folder / "config.json").write_text(json.dumps(config))
     return folder

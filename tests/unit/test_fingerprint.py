@@ -49,12 +49,8 @@ def test_a_new_field_of_the_architecture_counts_only_where_it_is_set(tiny):
 
 
 def test_a_new_field_of_the_identity_counts_only_where_it_is_set():
-    class Later(Identity):
-        kv_dtype: str = "auto"
-
     assert Identity(**IDENTITY).fingerprint == FINGERPRINT
-    assert Later(**IDENTITY).fingerprint == FINGERPRINT
-    assert Later(**IDENTITY, kv_dtype="float8").fingerprint != FINGERPRINT
+    assert Identity(**IDENTITY, kv_dtype="float8").fingerprint != FINGERPRINT
 
 
 def test_the_same_tokenizer_files_are_hashed_in_the_same_order():

@@ -106,11 +106,18 @@ spec:
                     nullable: true
                   dtype:
                     type: string
-                    description: The type of weights and KV. auto is 16 bits on a GPU, and on a CPU with bfloat16
+                    description: The type of unquantised numbers. auto is 16 bits on a GPU, and on a CPU with bfloat16
                       instructions.
                     default: auto
                     nullable: true
                     pattern: ^(auto|bfloat16|float16|float32)$
+                  kvDtype:
+                    type: string
+                    description: float8 keeps KV in half the bytes of 16 bits, at a small cost in accuracy. auto
+                      is the dtype.
+                    default: auto
+                    nullable: true
+                    pattern: ^(auto|float8)$
                   maxLength:
                     type: integer
                     description: 'The most tokens of prompt and output together. Unset: the model''s.'

@@ -27,6 +27,7 @@ from disagg_worker.model.config import ModelConfig, read_config
 from disagg_worker.model.device import Device, claim
 from disagg_worker.model.executor import Executor
 from disagg_worker.model.gpu import await_memory
+from disagg_worker.model.quantization.ranks import check_groups
 from disagg_worker.model.tokenizer import TokenizerFiles
 from disagg_worker.model.transformer import Transformer
 from disagg_worker.model.weights import RandomWeights, StoredWeights, Weights
@@ -59,6 +60,7 @@ def start(settings: WorkerSettings, rank_config: RankConfig, channel: Channel) -
     config = read_config(folder, settings.model.max_length, settings.model.config_overrides)
     architecture = config.architecture
     shard.check(architecture, f"spec.{settings.role}.tensorParallel")
+    check_groups(architecture, shard.ranks)
     tokenizer_files = TokenizerFiles(folder, settings.model.name)
     tokenizer = tokenizer_files.load() if settings.role == "gen" and rank == 0 else None
     dtype = choose_dtype(settings.model.dtype, config.stored_dtype, device)
@@ -72,6 +74,7 @@ def start(settings: WorkerSettings, rank_config: RankConfig, channel: Channel) -
         config.max_length,
         lambda done: report("Loading weights", done, architecture.layers),
         shard,
+        float8_kv=settings.model.kv_dtype == "float8",
     )
     if backend.name == "native":
         torch.set_num_threads(1)  # torch's idle threads spin, on the cores of the kernels' own
@@ -133,6 +136,7 @@ def _describe(
         dtype=str(model.dtype).removeprefix("torch."),
         block_size=settings.block_size,
         kv_layout=KV_LAYOUT_VERSION,
+        kv_dtype=settings.model.kv_dtype,
     )
     return LoadedModel(
         name=settings.model.name,

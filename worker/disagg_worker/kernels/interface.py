@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from disagg_worker.kernels.quantized import Matrix, Scaling
 from disagg_worker.plan import Ints, LogitsProcessors
 
 
@@ -67,6 +68,16 @@ class AttentionShape(NamedTuple):
         return self.heads // self.kv_heads
 
 
+class KVScales(NamedTuple):
+    """A cache in float8 holds keys and values divided by these."""
+
+    key: float = 1.0
+    value: float = 1.0
+
+
+UNSCALED = KVScales()
+
+
 class AttentionSpec(NamedTuple):
     scale: float
     window: int | None = None
@@ -75,6 +86,7 @@ class AttentionSpec(NamedTuple):
     """Each head has a float32 score of its own that joins its softmax, and has no value."""
     latent: int | None = None
     """The cache has no values, and this many numbers at the start of each key stand for them."""
+    kv_scales: KVScales = UNSCALED
 
 
 class DeltaShape(NamedTuple):
@@ -134,6 +146,8 @@ class Weight:
     inputs: int
     format: int = 0
     """Only the back end that packed the data knows what this means."""
+    scaling: Scaling | None = None
+    """If the data are codes, this has their scales, in the back end's own layout."""
 
 
 class HeadNorm(NamedTuple):
@@ -144,6 +158,11 @@ class HeadNorm(NamedTuple):
     eps: float
     values: bool = False
     """Whether the values are normed too, with no weight."""
+
+
+class LatentNorm(NamedTuple):
+    weight: Tensor
+    eps: float
 
 
 class WideNorm(NamedTuple):
@@ -224,7 +243,7 @@ class Backend(Protocol):
 
     name: str
 
-    def pack_matrix(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
+    def pack_matrix(self, matrix: Matrix, bias: Tensor | None = None) -> Weight:
         """`matrix` is [outputs, inputs], or a stack of those for `grouped_linear` or `linear_by_head`."""
 
     def pack_vector(self, vector: Tensor) -> Tensor:
@@ -234,6 +253,9 @@ class Backend(Protocol):
         """If the table has only the tokens in `own`, the others get zeros."""
 
     def linear(self, x: Tensor, weight: Weight) -> Tensor: ...
+
+    def side_by_side(self, parts: list[Tensor]) -> Tensor:
+        """Joins the columns of products that could not be one."""
 
     def linear_by_head(self, x: Tensor, weight: Weight) -> Tensor:
         """`x` is [tokens, heads, inputs], and each head has its own matrix."""
@@ -273,7 +295,7 @@ class Backend(Protocol):
         """Returns each token's weighted sum of its places' outputs, added to its `shared` output."""
 
     def rope_and_write(
-        self, qkv: Tensor, cache: Tensor, batch: Batch, rope: Tensor, norm: HeadNorm | None
+        self, qkv: Tensor, cache: Tensor, batch: Batch, rope: Tensor, norm: HeadNorm | None, scales: KVScales
     ) -> Tensor:
         """Rotates queries and keys, writes keys and values to one layer's cache, and returns the queries.
 
@@ -281,7 +303,14 @@ class Backend(Protocol):
         """
 
     def write_latent(
-        self, query: Tensor, key: Tensor, cache: Tensor, batch: Batch, rope: Tensor, norm: Tensor, eps: float
+        self,
+        query: Tensor,
+        key: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        rope: Tensor,
+        norm: LatentNorm,
+        scales: KVScales,
     ) -> None:
         """Writes each token's one key, which is a latent to be normed and then a part to be rotated.
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from disagg_core.errors import Reason, WorkerError
 from disagg_worker.kernels.interface import SILU, Activation, DeltaShape, Routing
+from disagg_worker.model.quantization.scheme import Quantization
 from disagg_worker.model.rope_scaling import RopeScaling
 
 _RELEASED_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
@@ -30,6 +31,12 @@ class Experts:
     """Whether that MLP's output is weighed by a sigmoid of its own."""
     bias: bool = False
     """Whether the router and the experts have biases."""
+    beside_mlp: bool = False
+    """Whether their layers have the plain MLP too."""
+
+    @property
+    def shared_name(self) -> str:
+        return "shared_expert" if self.shared_gate else "shared_experts"
 
     def __post_init__(self) -> None:
         if not self.layers:
@@ -129,6 +136,7 @@ class Architecture:
     window: Window | None = None
     latent: Latent | None = None
     recurrence: Recurrence | None = None
+    quantization: Quantization | None = None
 
     def of_layer(self, index: int) -> "Architecture":
         """Returns one in which every layer is like this one."""
@@ -151,6 +159,8 @@ class Architecture:
 
 def _spelled(value: object) -> str:
     """A part's field counts only where it differs from its default, so that later ones can be added."""
+    if isinstance(value, tuple) and value and dataclasses.is_dataclass(value[0]):
+        return f"({', '.join(map(_spelled, value))})"
     if not dataclasses.is_dataclass(value):
         return repr(value)
     fields = [field for field in dataclasses.fields(value) if getattr(value, field.name) != field.default]

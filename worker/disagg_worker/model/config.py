@@ -1,5 +1,6 @@
 """Reading a checkpoint's config.json and generation_config.json."""
 
+import dataclasses
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,13 +10,14 @@ from transformers import AutoConfig
 
 from disagg_core.errors import Reason, WorkerError
 from disagg_worker.model.architecture import Architecture
-from disagg_worker.model.files import read_json
+from disagg_worker.model.files import MODELOPT_FILE, read_json
 from disagg_worker.model.generation import GenerationSettings, read_generation_settings
 from disagg_worker.model.models import FAMILIES
 from disagg_worker.model.models.family import Family
 from disagg_worker.model.models.reading import FULL, for_layer_type, unsupported
 from disagg_worker.model.multimodal import MULTIMODAL, is_multimodal, language_config
 from disagg_worker.model.overrides import Json, unwrapped, with_overrides
+from disagg_worker.model.quantization.configs import read_quantization
 from disagg_worker.model.rope_scaling import check_rope_numbers, longest_sequence
 
 
@@ -37,13 +39,11 @@ def read_config(folder: Path, max_length: int | None = None, overrides: Json | N
             _family(raw)  # refuses a model_type that transformers may not know
             raw = with_overrides(raw, unwrapped(overrides) if multimodal else overrides)
         family = _family(raw)
-        if quantization := raw.get("quantization_config"):
-            method = quantization.get("quant_method", "unnamed")
-            raise unsupported(f"quantization_config ({method})", "Use the unquantised model.")
+        quantization = read_quantization(raw.get("quantization_config"), read_json(folder / MODELOPT_FILE))
         config = AutoConfig.for_model(**raw)  # for each family's defaults and older spellings
         config.standardize_rope_params()  # as its model does, which lets a top-level original length count
         max_length = _max_length(for_layer_type(config, FULL), max_length)
-        architecture = family.read(config, max_length)
+        architecture = dataclasses.replace(family.read(config, max_length), quantization=quantization)
     except WorkerError:
         raise
     except Exception as error:

@@ -12,11 +12,12 @@ from disagg_core.spec import Model
 from disagg_core.tokenizer import TOKENIZER_FILES
 from disagg_worker.model.hub import Report, download_snapshot, download_weights, has_file
 
+MODELOPT_FILE = "hf_quant_config.json"
 _SUFFIX = ".safetensors"
 _INDEX_SUFFIX = ".safetensors.index.json"
 _SINGLE = f"model{_SUFFIX}"
 _INDEX = f"model{_INDEX_SUFFIX}"
-_SMALL_FILES = ["generation_config.json", _INDEX, *TOKENIZER_FILES]
+_SMALL_FILES = ["generation_config.json", MODELOPT_FILE, _INDEX, *TOKENIZER_FILES]
 
 
 def locate(model: Model) -> Path:

@@ -16,16 +16,19 @@ class LayerGroup(NamedTuple):
     """This is what the group's kernels work on, if it has any layers."""
 
 
-def layer_groups(config: Architecture, shard: Shard, dtype: torch.dtype) -> list[LayerGroup]:
+def layer_groups(config: Architecture, shard: Shard, dtype: torch.dtype, float8_kv: bool) -> list[LayerGroup]:
     """Returns the main group, whose blocks take no memory if it has no layers, and any bounded one."""
     bounded = config.window or config.recurrence
     main = tuple(index for index in range(config.layers) if not (bounded and index in bounded.layers))
     return [
-        _group(config, layers, shard, dtype) for layers in ([main, bounded.layers] if bounded else [main])
+        _group(config, layers, shard, dtype, float8_kv)
+        for layers in ([main, bounded.layers] if bounded else [main])
     ]
 
 
-def _group(config: Architecture, layers: tuple[int, ...], shard: Shard, dtype: torch.dtype) -> LayerGroup:
+def _group(
+    config: Architecture, layers: tuple[int, ...], shard: Shard, dtype: torch.dtype, float8_kv: bool
+) -> LayerGroup:
     if not layers:
         return LayerGroup(KVGroup(layers=(), heads=range(0), head_size=0, dtype=dtype), None)
     config = config.of_layer(layers[0])
@@ -45,7 +48,7 @@ def _group(config: Architecture, layers: tuple[int, ...], shard: Shard, dtype: t
         layers=layers,
         heads=heads,
         head_size=size,
-        dtype=dtype,
+        dtype=torch.float8_e4m3fn if float8_kv else dtype,
     )
     return LayerGroup(
         kv, AttentionShape(len(shard.part(config.heads)), len(heads), size, dtype, window, rank)

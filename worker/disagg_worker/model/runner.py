@@ -157,7 +157,7 @@ class Runner:
     def fill_with_noise(self) -> None:
         """Makes every block safe to attend to without a prefill. Fresh memory may hold a NaN."""
         for cache in self._layer_caches.values():
-            cache.copy_(torch.randn_like(cache[0]))
+            cache.copy_(torch.randn_like(cache[0], dtype=self.model.dtype))
 
     def _add_group(self, group: LayerGroup, blocks: int, max_tokens: int) -> None:
         model = self.model

@@ -15,8 +15,11 @@ from disagg_worker.model.layers.norm import RMSNorm, Scale
 from disagg_worker.model.layers.rope import rope_table
 from disagg_worker.model.models import FAMILIES
 from disagg_worker.model.multimodal import OTHER_WEIGHTS
+from disagg_worker.model.quantization.layouts import UNNEEDED
 from disagg_worker.model.shard import Shard
 from disagg_worker.model.weights import Weights
+
+_MATRICES = ("weight", "weight_packed", "qweight")
 
 
 class Transformer:
@@ -28,6 +31,7 @@ class Transformer:
         max_length: int,
         on_layer: Callable[[int], None] = lambda done: None,
         shard: Shard | None = None,
+        float8_kv: bool = False,
     ) -> None:
         self.config = config
         self.backend = backend
@@ -35,17 +39,21 @@ class Transformer:
         self.shard = shard or Shard()
         self.device = weights.device
         self.dtype = weights.dtype
-        self.groups = layer_groups(config, self.shard, self.dtype)
+        self.groups = layer_groups(config, self.shard, self.dtype, float8_kv)
         self._group_of = {
             layer: index for index, group in enumerate(self.groups) for layer in group.kv.layers
         }
-        context = Context(config, weights, backend, self.shard)
+        context = Context(config, weights, backend, self.shard, float8_kv)
         rope_of = functools.cache(lambda kind: rope_table(kind, max_length).to(self.device))
         # Of tied weights a checkpoint may store either, or both.
-        stored = [name for name in ("model.embed_tokens", "lm_head") if weights.shape(f"{name}.weight")]
+        stored = [
+            name
+            for name in ("model.embed_tokens", "lm_head")
+            if any(weights.shape(f"{name}.{each}") for each in _MATRICES)
+        ]
         tied = config.tied_embeddings and len(stored) < 2
         self._embedding = VocabularyParallelEmbedding(
-            context, stored[0] if tied and stored else "model.embed_tokens"
+            context, stored[0] if tied and stored else "model.embed_tokens", embeds=True
         )
         self._scaled_embedding = Scale(context, config.embedding_scale)
         family = FAMILIES[config.family]
@@ -55,11 +63,15 @@ class Transformer:
             self._layers.append(family.layer(dataclasses.replace(context, config=kind), index, rope_of(kind)))
             on_layer(index + 1)
         self._norm = RMSNorm.stored(context, "model.norm")
-        self._head = self._embedding if tied else VocabularyParallelEmbedding(context, "lm_head")
+        self._head = (
+            self._embedding if tied else VocabularyParallelEmbedding(context, "lm_head", embeds=False)
+        )
         self._scaled_for_logits = Scale(context, config.logits_scale)
         if family.has_draft_layers:
             weights.leave(rf"model\.(layers\.{config.layers}|mtp)\..*")
         weights.leave(OTHER_WEIGHTS)
+        if config.quantization:
+            weights.leave(UNNEEDED)
         weights.check_all_taken()
 
     def forward(self, batches: Sequence[Batch], caches: Mapping[int, Tensor]) -> Tensor:

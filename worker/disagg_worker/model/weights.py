@@ -3,16 +3,38 @@
 import re
 import zlib
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from disagg_core.errors import Reason, WorkerError
+from disagg_worker.kernels.quantized import Quantized
 from disagg_worker.model.files import content_hash
+from disagg_worker.model.quantization.layouts import Reader
+from disagg_worker.model.quantization.matrices import columns_of, sorted_by_group
+from disagg_worker.model.quantization.noise import random_matrix
+from disagg_worker.model.quantization.scheme import Quantization
 
 Part = tuple[slice, ...]
+_PLAIN_DTYPES = ("F64", "F32", "F16", "BF16")
+
+
+class Wanted(NamedTuple):
+    """A rank's part of a stored matrix, or of a stack of them, with all its outputs."""
+
+    name: str
+    shape: tuple[int, ...]
+    """This is the whole's, and it ends with the outputs and the inputs."""
+    stack: Part = ()
+    columns: slice = slice(None)
+    transposed: bool = False
+    """Whether it is stored with its inputs first, unless its format has a layout of its own."""
+
+    @property
+    def layer(self) -> str:
+        return self.name.removesuffix(".weight")
 
 
 class Weights(Protocol):
@@ -24,6 +46,15 @@ class Weights(Protocol):
 
     def take(self, name: str, *shape: int, part: Part = (), dtype: torch.dtype | None = None) -> Tensor:
         """`shape` is the whole tensor's. The result has the model's dtype, unless another is given."""
+
+    def quantized(self, wanted: Wanted, quantization: Quantization) -> Quantized | None:
+        """Returns None if this matrix has been left as it was."""
+
+    def is_quantized(self, name: str) -> bool:
+        """Says whether a matrix is stored in another way than as plain numbers."""
+
+    def largest(self, name: str) -> float | None:
+        """Returns a small tensor's largest number, or None if no such tensor is stored."""
 
     def leave(self, pattern: str) -> None:
         """Accepts that nothing takes the remaining tensors whose whole names match."""
@@ -50,6 +81,7 @@ class StoredWeights:
                 raise WorkerError(Reason.INVALID_MODEL, f"{path.name} is damaged: {error}") from error
             self._files |= {_full_name(name): (file, name) for name in file.keys()}  # noqa: SIM118
         self._untaken = set(self._files)
+        self._left = [r".*rotary_emb\.inv_freq"]
 
     def shape(self, name: str) -> tuple[int, ...] | None:
         if name not in self._files:
@@ -58,27 +90,51 @@ class StoredWeights:
         return tuple(file.get_slice(stored_name).get_shape())
 
     def take(self, name: str, *shape: int, part: Part = (), dtype: torch.dtype | None = None) -> Tensor:
-        if name not in self._files:
-            raise WorkerError(Reason.INVALID_MODEL, f"The weights have no {name}.")
-        if (found := self.shape(name)) != shape:
+        if (found := self.shape(name)) not in (None, shape):
             problem = f"{name} has the shape {found}, and config.json implies {shape}."
             raise WorkerError(Reason.INVALID_MODEL, problem)
-        self._untaken.discard(name)
-        file, stored_name = self._files[name]
-        tensor: Tensor = file.get_slice(stored_name)[part or slice(None)]
-        if not tensor.is_floating_point() or tensor.itemsize < 2:
-            problem = f"{name} is stored as {tensor.dtype}, and quantisation is not implemented."
+        tensor = self.raw(name, part)
+        if self.is_quantized(name):
+            problem = f"{name} is stored as {tensor.dtype}, and config.json has no quantisation for it."
             raise WorkerError(Reason.INVALID_MODEL, problem)
         # Never a view of a file that may change.
         return tensor.to(self.device, dtype or self.dtype, copy=True, memory_format=torch.contiguous_format)
 
+    def raw(self, name: str, part: Part = ()) -> Tensor:
+        """Returns a tensor on the host as it is stored, which may be a view of its file."""
+        if name not in self._files:
+            raise WorkerError(Reason.INVALID_MODEL, f"The weights have no {name}.")
+        self._untaken.discard(name)
+        file, stored_name = self._files[name]
+        tensor: Tensor = file.get_slice(stored_name)[part] if part else file.get_tensor(stored_name)
+        return tensor
+
+    def quantized(self, wanted: Wanted, quantization: Quantization) -> Quantized | None:
+        scheme = quantization.scheme_of(wanted.layer)
+        if not scheme or not self.is_quantized(wanted.name):
+            return None
+        codes, scaling, groups = Reader(self, scheme, wanted.name, wanted.shape, wanted.stack).read(
+            wanted.transposed
+        )
+        inputs = wanted.shape[-1]
+        whole = Quantized(codes, scaling, inputs, self.dtype)
+        if groups is None or (
+            not scheme.act_order and torch.equal(groups, torch.arange(inputs) // scheme.group_size)
+        ):
+            return columns_of(whole, wanted.columns, wanted.layer)
+        return sorted_by_group(whole, groups, wanted.columns)
+
+    def largest(self, name: str) -> float | None:
+        return float(self.raw(name).float().max()) if name in self._files else None
+
     def leave(self, pattern: str) -> None:
-        self._untaken -= {name for name in self._untaken if re.fullmatch(pattern, name)}
+        self._left.append(pattern)
 
     def check_all_taken(self) -> None:
         """A weight that nothing uses stands for a feature that would silently be left out."""
         self._files.clear()  # which closes them
-        if left := sorted(name for name in self._untaken if not name.endswith("rotary_emb.inv_freq")):
+        is_left = re.compile("|".join(self._left)).fullmatch
+        if left := sorted(name for name in self._untaken if not is_left(name)):
             problem = (
                 f"The weights have {len(left)} tensors that config.json does not explain, such as {left[0]}."
             )
@@ -92,6 +148,10 @@ class StoredWeights:
             if _version(path) != version:
                 raise WorkerError(Reason.CRASHED, f"{path.name} changed while it was being loaded.")
         return repr(self._versions)
+
+    def is_quantized(self, name: str) -> bool:
+        file, stored_name = self._files.get(name, (None, ""))
+        return file is None or file.get_slice(stored_name).get_dtype() not in _PLAIN_DTYPES
 
 
 def _version(path: Path) -> tuple[object, ...]:
@@ -122,9 +182,27 @@ class RandomWeights:
     def take(self, name: str, *shape: int, part: Part = (), dtype: torch.dtype | None = None) -> Tensor:
         if name.endswith("norm.weight"):
             return torch.ones(shape, dtype=dtype or self.dtype, device=self.device)[part]
-        generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
-        noise = torch.randn(shape, generator=generator, device=self.device)
+        noise = torch.randn(shape, generator=self._generator(name), device=self.device)
         return noise[part].mul(1.5 * shape[-1] ** -0.5).to(dtype or self.dtype)
+
+    def quantized(self, wanted: Wanted, quantization: Quantization) -> Quantized | None:
+        scheme = quantization.scheme_of(wanted.layer)
+        if not (scheme and quantization.covers(wanted.layer)):
+            return None
+        whole = random_matrix(scheme, wanted.shape, self._generator(wanted.name), self.dtype)
+        own = whole._replace(
+            codes=whole.codes[wanted.stack], scaling=whole.scaling.by_output(lambda each: each[wanted.stack])
+        )
+        if scheme.act_order and scheme.group_size < own.inputs and not wanted.stack:
+            groups = torch.arange(own.inputs) % own.scaling.scales.shape[-1]
+            return sorted_by_group(own, groups, wanted.columns)
+        return columns_of(own, wanted.columns, wanted.layer)
+
+    def is_quantized(self, name: str) -> bool:
+        return False
+
+    def largest(self, name: str) -> float | None:
+        return None
 
     def leave(self, pattern: str) -> None:
         pass
@@ -140,3 +218,6 @@ class RandomWeights:
         on_gpu = self.device.type == "cuda"
         device = torch.cuda.get_device_name(self.device) if on_gpu else self.device.type
         return f"random on {device} by torch {torch.__version__}"
+
+    def _generator(self, name: str) -> torch.Generator:
+        return torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))

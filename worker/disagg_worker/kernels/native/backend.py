@@ -10,11 +10,9 @@ import dataclasses
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from enum import IntEnum
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -27,6 +25,8 @@ from disagg_worker.kernels.interface import (
     DeltaShape,
     Forward,
     HeadNorm,
+    KVScales,
+    LatentNorm,
     Partitioner,
     RouterTerms,
     Routes,
@@ -36,6 +36,8 @@ from disagg_worker.kernels.interface import (
 )
 from disagg_worker.kernels.native.build import InstructionSet, load_library
 from disagg_worker.kernels.native.calls import Argument, Calls, Recording
+from disagg_worker.kernels.native.packing import Format, Packer, fields_of
+from disagg_worker.kernels.quantized import Matrix
 from disagg_worker.kernels.reference import logits_processors
 from disagg_worker.plan import LogitsProcessors
 
@@ -44,69 +46,50 @@ _KEPT_RECORDINGS = 512
 _NO_WINDOW = 2**31
 
 
-class Format(IntEnum):
-    """tile.h says what these mean."""
-
-    FLOATS = 0
-    WIDENED_PAIRS = 1
-    PAIRS = 2
-
-
 class NativeBackend:
     name = "native"
 
     def __init__(self, instruction_set: InstructionSet, threads: int) -> None:
         """Raises BuildError if the kernels cannot be compiled."""
         library = load_library(instruction_set)
-        self._panel = ctypes.c_int.in_dll(library, "panel_columns").value
-        self._strip = ctypes.c_int.in_dll(library, "strip_columns").value
-        self._multiplies_pairs = bool(ctypes.c_int.in_dll(library, "multiplies_pairs").value)
+        self._packer = Packer(
+            panel=ctypes.c_int.in_dll(library, "panel_columns").value,
+            multiplies_pairs=bool(ctypes.c_int.in_dll(library, "multiplies_pairs").value),
+        )
         self._scratch_multiple = ctypes.c_int.in_dll(library, "scratch_multiple").value
         self._threads = threads
         self._calls = Calls(library, threads)
 
-    def pack_matrix(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
-        """product.c has the layout."""
-        outputs, inputs = matrix.shape[-2:]
-        padding = -outputs % self._strip
-        narrow = matrix.bfloat16()
-        if matrix.dtype == torch.bfloat16 and self._multiplies_pairs:
-            chosen = Format.PAIRS
-        elif matrix.dtype == torch.bfloat16 or torch.equal(narrow.to(matrix.dtype), matrix):
-            # Most checkpoints are bfloat16. Served in float32, they give the same bits from half the bytes.
-            chosen = Format.WIDENED_PAIRS
-        else:
-            chosen = Format.FLOATS
-        numbers = matrix if chosen is Format.FLOATS else F.pad(narrow, (0, inputs % 2))
-        words = F.pad(numbers, (0, 0, 0, padding)).view(torch.int32)
-        return Weight(
-            data=words.unflatten(-2, (-1, 2, self._panel)).transpose(-4, -3).transpose(-2, -1).contiguous(),
-            bias=None if bias is None else F.pad(bias.float(), (0, padding)),
-            outputs=outputs,
-            inputs=inputs,
-            format=chosen,
-        )
+    def pack_matrix(self, matrix: Matrix, bias: Tensor | None = None) -> Weight:
+        return self._packer.pack(matrix, bias)
 
     def pack_vector(self, vector: Tensor) -> Tensor:
         return vector.float()
 
     def embed(self, tokens: Tensor, table: Weight, own: range | None = None) -> Tensor:
         out = self._calls.new(len(tokens), table.inputs)
-        self._calls.call("embed", *_weight(table), tokens, out, len(tokens), own.start if own else 0)
+        self._calls.call("embed", *fields_of(table), tokens, out, len(tokens), own.start if own else 0)
         return out
 
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
         rows = len(x)
         x = self._left_operand(x, weight)
         out = self._calls.new(rows, weight.outputs)
-        self._calls.call("product", *_weight(weight), weight.bias, x, out, rows, 1)
+        self._calls.call("product", *fields_of(weight), weight.bias, x, out, rows, 1)
+        return out
+
+    def side_by_side(self, parts: list[Tensor]) -> Tensor:
+        widths = [part.shape[1] for part in parts]
+        out = self._calls.new(len(parts[0]), sum(widths))
+        for part, columns in zip(parts, out.split_with_sizes(widths, dim=1), strict=True):
+            self._calls.call("copy_rows", part, columns, *part.shape, out.shape[1])
         return out
 
     def linear_by_head(self, x: Tensor, weight: Weight) -> Tensor:
         rows, heads, _ = x.shape
         x = self._left_operand(x.flatten(0, 1), weight)
         out = self._calls.new(rows, heads, weight.outputs)
-        self._calls.call("product", *_weight(weight), None, x, out, rows, heads)
+        self._calls.call("product", *fields_of(weight), None, x, out, rows, heads)
         return out
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, update: Tensor | None = None) -> Tensor:
@@ -174,7 +157,7 @@ class NativeBackend:
             self._calls.call("gather_rows", x, by_place, routes.tokens, routes.starts, held, x.shape[1])
             x = by_place
         out = self._calls.new(len(x), weight.outputs)
-        self._calls.call("grouped_product", *_weight(weight), weight.bias, x, out, routes.starts, held)
+        self._calls.call("grouped_product", *fields_of(weight), weight.bias, x, out, routes.starts, held)
         return out
 
     def combine(self, outputs: Tensor, routes: Routes, shared: Tensor | None) -> Tensor:
@@ -186,22 +169,29 @@ class NativeBackend:
         return out
 
     def rope_and_write(
-        self, qkv: Tensor, cache: Tensor, batch: Batch, rope: Tensor, norm: HeadNorm | None
+        self, qkv: Tensor, cache: Tensor, batch: Batch, rope: Tensor, norm: HeadNorm | None, scales: KVScales
     ) -> Tensor:
         tokens, all_heads, head_size = qkv.shape
         heads = all_heads - 2 * cache.shape[1]
         query = self._calls.new(tokens, heads, head_size)
         places = (rope, batch.positions, batch.cache_indices)
         norms = (norm.query, norm.key, float(norm.eps), int(norm.values)) if norm else (None, None, 0.0, 0)
-        self._calls.call("rope_and_write", *_cache(cache), qkv, query, *places, tokens, heads, *norms)
+        self._calls.call("rope_and_write", *_cache(cache, scales), qkv, query, *places, tokens, heads, *norms)
         return query
 
     def write_latent(
-        self, query: Tensor, key: Tensor, cache: Tensor, batch: Batch, rope: Tensor, norm: Tensor, eps: float
+        self,
+        query: Tensor,
+        key: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        rope: Tensor,
+        norm: LatentNorm,
+        scales: KVScales,
     ) -> None:
         places = (rope, batch.positions, batch.cache_indices)
-        sizes = (*query.shape[:2], len(norm))
-        self._calls.call("write_latent", *_cache(cache), query, key, *places, *sizes, norm, float(eps))
+        sizes = (*query.shape[:2], len(norm.weight))
+        self._calls.call("write_latent", *_cache(cache, scales), query, key, *places, *sizes, *norm)
 
     def partitioner(self, shape: AttentionShape | DeltaShape) -> Partitioner | None:
         return None
@@ -210,7 +200,7 @@ class NativeBackend:
         tokens, heads, head_size = query.shape
         out = self._calls.new(tokens, heads, spec.latent or head_size)
         rule = (float(spec.scale), spec.window or _NO_WINDOW, spec.sinks, out.shape[2])
-        self._calls.call("attention", *_cache(cache), *_rows(batch), query, out, heads, *rule)
+        self._calls.call("attention", *_cache(cache, spec.kv_scales), *_rows(batch), query, out, heads, *rule)
         return out
 
     def delta_rule(self, x: Tensor, gates: Tensor, rule: DeltaRule, states: Tensor, batch: Batch) -> Tensor:
@@ -268,18 +258,13 @@ class NativeBackend:
         return pairs
 
 
-def _weight(weight: Weight) -> tuple[Argument, ...]:
-    """Returns the fields of `struct weight`."""
-    return weight.data, weight.format, weight.outputs, weight.inputs
-
-
 def _rows(batch: Batch) -> tuple[Argument, ...]:
     """Returns the fields of `struct rows`."""
     return batch.tables, batch.tables.stride(0), batch.slots, batch.lengths, batch.starts, len(batch.slots)
 
 
-def _cache(cache: Tensor) -> tuple[Argument, ...]:
+def _cache(cache: Tensor, scales: KVScales) -> tuple[Argument, ...]:
     """Returns the fields of `struct cache`."""
     _, kv_heads, parts, block_size, head_size = cache.shape
     strides = (cache.stride(0) * cache.itemsize, cache.stride(1) * cache.itemsize)
-    return cache, *strides, kv_heads, parts, block_size, head_size, cache.itemsize
+    return cache, *strides, kv_heads, parts, block_size, head_size, cache.itemsize, *map(float, scales)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from disagg_worker.kernels.interface import AttentionSpec, Batch
+from disagg_worker.kernels.interface import AttentionSpec, Batch, KVScales
 
 
 class Row(NamedTuple):
@@ -30,9 +30,16 @@ def rotate(heads: Tensor, rope: Tensor, batch: Batch) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 
 
-def write(entries: Tensor, cache: Tensor, batch: Batch) -> None:
-    """`entries` is [tokens, KV heads, K or V, head size]."""
+def write(parts: list[Tensor], cache: Tensor, batch: Batch, scales: KVScales) -> None:
+    """`parts` has the keys and any values, each [tokens, KV heads, head size]."""
     block_size = cache.shape[3]
+    if cache.dtype == torch.float8_e4m3fn:
+        largest = torch.finfo(cache.dtype).max
+        parts = [
+            (part.float() / scale).clamp(-largest, largest)
+            for part, scale in zip(parts, scales, strict=False)
+        ]
+    entries = torch.stack(parts, dim=2).to(cache.dtype)
     cache[batch.cache_indices // block_size, :, :, batch.cache_indices % block_size] = entries
 
 
@@ -43,8 +50,8 @@ def attend(query: Tensor, cache: Tensor, batch: Batch, spec: AttentionSpec) -> T
         window = spec.window or row.end
         places = torch.arange(max(0, row.start - window + 1), row.end, device=query.device)
         entries = cache[row.table[places // block_size], :, :, places % block_size].permute(2, 1, 0, 3)
-        key = entries[0]
-        value = key[..., : spec.latent] if spec.latent else entries[1]
+        key = entries[0].to(query.dtype) * spec.kv_scales.key
+        value = key[..., : spec.latent] if spec.latent else entries[1].to(query.dtype) * spec.kv_scales.value
         distances = batch.positions[row.tokens, None] - places
         bias = ((distances >= 0) & (distances < window)).to(query.dtype).log()
         if spec.sinks is not None:  # a sink is one more key and value, both zero, whose score is its bias

@@ -17,6 +17,8 @@ from disagg_worker.kernels.interface import (
     DeltaShape,
     Forward,
     HeadNorm,
+    KVScales,
+    LatentNorm,
     Partitioner,
     RouterTerms,
     Routes,
@@ -24,6 +26,7 @@ from disagg_worker.kernels.interface import (
     Weight,
     WideNorm,
 )
+from disagg_worker.kernels.quantized import Matrix, unpacked
 from disagg_worker.kernels.reference import attention, delta_rule, experts, logits_processors, sampling
 from disagg_worker.plan import LogitsProcessors
 
@@ -31,8 +34,9 @@ from disagg_worker.plan import LogitsProcessors
 class ReferenceBackend:
     name = "torch"
 
-    def pack_matrix(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
-        return Weight(data=matrix.contiguous(), bias=bias, outputs=matrix.shape[-2], inputs=matrix.shape[-1])
+    def pack_matrix(self, matrix: Matrix, bias: Tensor | None = None) -> Weight:
+        data = unpacked(matrix).contiguous()
+        return Weight(data=data, bias=bias, outputs=data.shape[-2], inputs=data.shape[-1])
 
     def pack_vector(self, vector: Tensor) -> Tensor:
         return vector
@@ -46,6 +50,9 @@ class ReferenceBackend:
 
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
         return F.linear(x.to(weight.data.dtype), weight.data, weight.bias)
+
+    def side_by_side(self, parts: list[Tensor]) -> Tensor:
+        return torch.cat(parts, dim=1)
 
     def linear_by_head(self, x: Tensor, weight: Weight) -> Tensor:
         return torch.bmm(x.transpose(0, 1), weight.data.mT).transpose(0, 1).contiguous()
@@ -94,7 +101,7 @@ class ReferenceBackend:
         return experts.combine(outputs, routes, shared)
 
     def rope_and_write(
-        self, qkv: Tensor, cache: Tensor, batch: Batch, rope: Tensor, norm: HeadNorm | None
+        self, qkv: Tensor, cache: Tensor, batch: Batch, rope: Tensor, norm: HeadNorm | None, scales: KVScales
     ) -> Tensor:
         kv_heads = cache.shape[1]
         query, key, value = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
@@ -103,17 +110,24 @@ class ReferenceBackend:
             key = self.rms_norm(key, norm.key, norm.eps)
         if norm and norm.values:
             value = F.rms_norm(value, value.shape[-1:], eps=norm.eps)
-        attention.write(torch.stack([attention.rotate(key, rope, batch), value], dim=2), cache, batch)
+        attention.write([attention.rotate(key, rope, batch), value], cache, batch, scales)
         return attention.rotate(query, rope, batch)
 
     def write_latent(
-        self, query: Tensor, key: Tensor, cache: Tensor, batch: Batch, rope: Tensor, norm: Tensor, eps: float
+        self,
+        query: Tensor,
+        key: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        rope: Tensor,
+        norm: LatentNorm,
+        scales: KVScales,
     ) -> None:
-        rank = len(norm)
+        rank = len(norm.weight)
         query[..., rank:] = attention.rotate(query[..., rank:], rope, batch)
-        latent = self.rms_norm(key[:, None, :rank], norm, eps)
+        latent = self.rms_norm(key[:, None, :rank], *norm)
         rotated = attention.rotate(key[:, None, rank:], rope, batch)
-        attention.write(torch.cat([latent, rotated], dim=-1)[:, :, None], cache, batch)
+        attention.write([torch.cat([latent, rotated], dim=-1)], cache, batch, scales)
 
     def partitioner(self, shape: AttentionShape | DeltaShape) -> Partitioner | None:
         return None

@@ -17,6 +17,7 @@ from torch import Tensor
 from disagg_worker.kernels.interface import AttentionSpec, Batch
 from disagg_worker.kernels.triton.launch import Launch
 from disagg_worker.kernels.triton.partition import Merges, Pass, Pieces, WorkList
+from disagg_worker.kernels.triton.small_floats import as_bytes, widened
 
 _PIECE_FIELDS = tl.constexpr(len(Pieces._fields))
 _MERGE_FIELDS = tl.constexpr(len(Merges._fields))
@@ -47,7 +48,7 @@ def _attend(
     begin: tl.tensor,
     end: tl.tensor,
     last: tl.tensor,
-    SCALE: tl.constexpr,
+    scale: float,
     SIZE: tl.constexpr,
     SIZE_TILE: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -71,13 +72,13 @@ def _attend(
             blocks = tl.load(table + places // BLOCK)
             inside = columns < SIZE
         starts = cache + (blocks.to(tl.int64) * BLOCK_STRIDE + places % BLOCK * (SIZE + REST))[:, None]
-        keys = tl.load(starts + columns, inside, 0)
+        keys = widened(tl.load(starts + columns, inside, 0), q.dtype)
         scores = tl.dot(q, tl.trans(keys), input_precision="ieee")
         if REST:
             rest = tl.arange(0, q_rest.shape[1])[None, :]
             rest_of_keys = tl.load(starts + SIZE + rest, (places < end)[:, None] & (rest < REST), 0)
-            scores = tl.dot(q_rest, tl.trans(rest_of_keys), scores, input_precision="ieee")
-        scores *= SCALE
+            scores = tl.dot(q_rest, tl.trans(widened(rest_of_keys, q.dtype)), scores, input_precision="ieee")
+        scores *= scale
         if RAGGED:
             visible = places[None, :] <= last
             if WINDOW:
@@ -86,7 +87,7 @@ def _attend(
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp2(scores - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
-        values = keys if REST else tl.load(starts + BLOCK * SIZE + columns, inside, 0)
+        values = keys if REST else widened(tl.load(starts + BLOCK * SIZE + columns, inside, 0), q.dtype)
         acc = tl.dot(weights.to(values.dtype), values, acc * decay[:, None], input_precision="ieee")
         total = total * decay + tl.sum(weights, 1)
         peak = new_peak
@@ -104,8 +105,9 @@ def _attention(
     work: tl.tensor,
     sinks: tl.tensor,
     table_stride: int,
+    scale: float,
+    value_scale: float,
     LIST: tl.constexpr,
-    SCALE: tl.constexpr,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
@@ -156,15 +158,15 @@ def _attention(
             seen_by_all = tl.minimum(end_key, position // KEYS * KEYS)
             acc, peak, total = _attend(
                 q, q_rest, acc, peak, total, cache, table, first_key, seen_by_all, last,
-                SCALE, SIZE, SIZE_TILE, BLOCK, BLOCK_STRIDE, KEYS, REST, WINDOW, False,
+                scale, SIZE, SIZE_TILE, BLOCK, BLOCK_STRIDE, KEYS, REST, WINDOW, False,
             )  # fmt: skip
             first_key = seen_by_all
         acc, peak, total = _attend(
             q, q_rest, acc, peak, total, cache, table, first_key, end_key, last,
-            SCALE, SIZE, SIZE_TILE, BLOCK, BLOCK_STRIDE, KEYS, REST, WINDOW, True,
+            scale, SIZE, SIZE_TILE, BLOCK, BLOCK_STRIDE, KEYS, REST, WINDOW, True,
         )  # fmt: skip
 
-        acc /= total[:, None]
+        acc *= (value_scale / total)[:, None]
         partial = tl.load(piece + 6)
         if partial < 0:
             tl.store(out + first_token * HEADS * SIZE + numbers, acc.to(out.dtype.element_ty), inside)
@@ -225,10 +227,20 @@ def attend(
     tokens, heads, size = out.shape
     rest = query.shape[2] - size
     sinks = partials.log_totals if spec.sinks is None else spec.sinks
-    args = (query, out, *partials, cache, batch.tables, batch.work, sinks, batch.tables.stride(0))
+    scales = math.log2(math.e) * spec.scale * spec.kv_scales.key, spec.kv_scales.value
+    args = (
+        query,
+        out,
+        *partials,
+        as_bytes(cache),
+        batch.tables,
+        batch.work,
+        sinks,
+        batch.tables.stride(0),
+        *scales,
+    )
     options = {
         "LIST": part.work_list.value,
-        "SCALE": math.log2(math.e) * spec.scale,
         "HEADS": heads,
         "GROUP": heads // part.kv_heads,
         "SIZE": size,

@@ -1,5 +1,6 @@
-"""The GPU back end: our kernels, and the reference's plain products and embedding."""
+"""The GPU back end: our kernels, and the reference's unquantised products and embedding."""
 
+import dataclasses
 from collections.abc import Callable
 
 import numpy as np
@@ -15,14 +16,17 @@ from disagg_worker.kernels.interface import (
     DeltaRule,
     DeltaShape,
     HeadNorm,
+    KVScales,
+    LatentNorm,
     RouterTerms,
     Routes,
     Routing,
     Weight,
     WideNorm,
 )
+from disagg_worker.kernels.quantized import Matrix, Quantized
 from disagg_worker.kernels.reference.backend import ReferenceBackend
-from disagg_worker.kernels.triton import attention, delta_rule, draws, experts, pointwise, sampling
+from disagg_worker.kernels.triton import attention, delta_rule, draws, experts, pointwise, products, sampling
 from disagg_worker.kernels.triton.launch import Launch
 from disagg_worker.kernels.triton.partition import Partitioner, RowList
 from disagg_worker.kernels.triton.rope import rope_and_write, write_latent
@@ -46,6 +50,24 @@ class TritonBackend(ReferenceBackend):
         self._tiling = tiling
         self._sampler_tiles = sampler_tiles or SamplerTiles()
         self._partitioners: dict[AttentionShape, Partitioner] = {}
+
+    def pack_matrix(self, matrix: Matrix, bias: Tensor | None = None) -> Weight:
+        if not isinstance(matrix, Quantized):
+            return super().pack_matrix(matrix, bias)
+        scaling = matrix.scaling.by_output(Tensor.contiguous)
+        if scaling.order is not None:
+            scaling = dataclasses.replace(scaling, order=scaling.order.to(matrix.codes.device))
+        outputs = matrix.codes.shape[-2]
+        return Weight(data=matrix.packed(), bias=bias, outputs=outputs, inputs=matrix.inputs, scaling=scaling)
+
+    def linear(self, x: Tensor, weight: Weight) -> Tensor:
+        if not weight.scaling:
+            return super().linear(x, weight)
+        if weight.scaling.order is not None:
+            x = x.index_select(1, weight.scaling.order)
+        out = x.new_empty(len(x), weight.outputs)
+        self._run(products.product(x, weight, out))
+        return out
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, update: Tensor | None = None) -> Tensor:
         out = torch.empty_like(x)
@@ -87,7 +109,7 @@ class TritonBackend(ReferenceBackend):
 
     def grouped_linear(self, x: Tensor, weight: Weight, routes: Routes, by_token: bool) -> Tensor:
         out = x.new_empty(len(routes.tokens), weight.outputs)
-        self._run(experts.grouped_product(x, weight, out, routes, by_token))
+        self._run(products.grouped_product(x, weight, out, routes, by_token))
         return out
 
     def combine(self, outputs: Tensor, routes: Routes, shared: Tensor | None) -> Tensor:
@@ -96,17 +118,24 @@ class TritonBackend(ReferenceBackend):
         return out
 
     def rope_and_write(
-        self, qkv: Tensor, cache: Tensor, batch: Batch, rope: Tensor, norm: HeadNorm | None
+        self, qkv: Tensor, cache: Tensor, batch: Batch, rope: Tensor, norm: HeadNorm | None, scales: KVScales
     ) -> Tensor:
         tokens, all_heads, head_size = qkv.shape
         query = qkv.new_empty(tokens, all_heads - 2 * cache.shape[1], head_size)
-        self._run(rope_and_write(qkv, query, cache, rope, batch, norm))
+        self._run(rope_and_write(qkv, query, cache, rope, batch, norm, scales))
         return query
 
     def write_latent(
-        self, query: Tensor, key: Tensor, cache: Tensor, batch: Batch, rope: Tensor, norm: Tensor, eps: float
+        self,
+        query: Tensor,
+        key: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        rope: Tensor,
+        norm: LatentNorm,
+        scales: KVScales,
     ) -> None:
-        self._run(write_latent(query, key, cache, rope, batch, norm, eps))
+        self._run(write_latent(query, key, cache, rope, batch, norm, scales))
 
     def partitioner(self, shape: AttentionShape | DeltaShape) -> Partitioner | RowList:
         return RowList() if isinstance(shape, DeltaShape) else self._attention_partitioner(shape)

@@ -1,16 +1,14 @@
 """A mixture of experts in launches whose grids depend only on the number of tokens, as a graph needs.
 
-One kernel chooses each token's experts, and a second sorts the choices by expert. The grouped product has a
-program for every tile that there could be. Each finds its expert from the counts, or finds that it has none.
+One kernel chooses each token's experts, and a second sorts the choices by expert.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from disagg_worker.kernels.interface import NOT_HELD, RouterTerms, Routes, Routing, Weight
+from disagg_worker.kernels.interface import NOT_HELD, RouterTerms, Routes, Routing
 from disagg_worker.kernels.triton.launch import Launch
-from disagg_worker.kernels.triton.tiles import product_tiles
 
 _NOT_HELD = tl.constexpr(NOT_HELD)
 _INFINITY = tl.constexpr(float("inf"))
@@ -133,56 +131,6 @@ def _sort(
 
 
 @triton.jit
-def _grouped_product(
-    x: tl.tensor,
-    matrices: tl.tensor,
-    biases: tl.tensor,
-    out: tl.tensor,
-    tokens: tl.tensor,
-    starts: tl.tensor,
-    HELD: tl.constexpr,
-    HELD_TILE: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
-    BY_TOKEN: tl.constexpr,
-    BIASED: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> None:
-    tile = tl.program_id(1)
-    experts = tl.arange(0, HELD_TILE)
-    counts = tl.load(starts + experts + 1, experts < HELD, 0) - tl.load(starts + experts, experts < HELD, 0)
-    tiles = tl.cdiv(counts, ROWS)
-    is_earlier = tl.cumsum(tiles, 0) <= tile
-    expert = tl.sum(is_earlier.to(tl.int32))
-    if expert < HELD:
-        first = tl.load(starts + expert) + (tile - tl.sum(tl.where(is_earlier, tiles, 0))) * ROWS
-        end = tl.load(starts + expert + 1)
-        places = first + tl.arange(0, ROWS)
-        columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-        # The lines past either edge repeat the last one, so that the loop needs no mask for them.
-        rows = tl.minimum(places, end - 1)
-        if BY_TOKEN:
-            rows = tl.load(tokens + rows)
-        depths = tl.arange(0, DEPTH)[None, :]
-        left = x + rows.to(tl.int64)[:, None] * INPUTS + depths
-        outputs = expert.to(tl.int64) * OUTPUTS + tl.minimum(columns, OUTPUTS - 1)
-        right = matrices + outputs[:, None] * INPUTS + depths
-        acc = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for done in range(0, INPUTS, DEPTH):
-            inside = depths < (DEPTH if INPUTS % DEPTH == 0 else INPUTS - done)
-            terms = tl.trans(tl.load(right + done, inside, 0))
-            acc = tl.dot(tl.load(left + done, inside, 0), terms, acc, input_precision="ieee")
-        if BIASED:
-            acc += tl.load(biases + outputs).to(tl.float32)[None, :]
-        at = places.to(tl.int64)[:, None] * OUTPUTS + columns[None, :]
-        tl.store(
-            out + at, acc.to(out.dtype.element_ty), (places < end)[:, None] & (columns < OUTPUTS)[None, :]
-        )
-
-
-@triton.jit
 def _combine(
     outputs: tl.tensor,
     weights: tl.tensor,
@@ -236,30 +184,6 @@ def sort(choices: Tensor, routes: Routes, held: range) -> Launch:
         "num_warps": 8,
     }
     return Launch(_sort, (len(held) + 1,), args, options)
-
-
-def grouped_product(x: Tensor, weight: Weight, out: Tensor, routes: Routes, by_token: bool) -> Launch:
-    held = len(weight.data)
-    tiles = product_tiles(x.itemsize, len(out) // routes.experts)
-    most_tiles = min(len(out), held + len(out) // tiles.rows)
-    options = {
-        "HELD": held,
-        "HELD_TILE": triton.next_power_of_2(held),
-        "OUTPUTS": weight.outputs,
-        "INPUTS": weight.inputs,
-        "BY_TOKEN": by_token,
-        "BIASED": weight.bias is not None,
-        "ROWS": tiles.rows,
-        "COLUMNS": tiles.columns,
-        "DEPTH": tiles.depth,
-        "num_warps": tiles.warps,
-        "num_stages": tiles.stages,
-    }
-    grid = (triton.cdiv(weight.outputs, tiles.columns), most_tiles)
-    biases = weight.data if weight.bias is None else weight.bias
-    return Launch(
-        _grouped_product, grid, (x, weight.data, biases, out, routes.tokens, routes.starts), options
-    )
 
 
 def combine(outputs: Tensor, routes: Routes, shared: Tensor | None, out: Tensor) -> Launch:

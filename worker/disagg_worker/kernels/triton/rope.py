@@ -4,8 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from disagg_worker.kernels.interface import Batch, HeadNorm
+from disagg_worker.kernels.interface import Batch, HeadNorm, KVScales, LatentNorm
 from disagg_worker.kernels.triton.launch import Launch
+from disagg_worker.kernels.triton.small_floats import as_bytes, narrowed
 
 
 @triton.jit
@@ -17,6 +18,7 @@ def _rotate(
     rope: tl.tensor,
     norm: tl.tensor,
     eps: float,
+    target_scale: float,
     HEADS: tl.constexpr,
     HEAD_TILE: tl.constexpr,
     HALF: tl.constexpr,
@@ -35,8 +37,8 @@ def _rotate(
     sin = tl.load(rope + HALF + columns, columns < HALF, 0)
     at = target + heads * target_stride + columns
     tl.debug_barrier()  # the target may be the source, and several threads may hold one number
-    tl.store(at, (low * cos - high * sin).to(target.dtype.element_ty), inside)
-    tl.store(at + HALF, (high * cos + low * sin).to(target.dtype.element_ty), inside)
+    tl.store(at, narrowed(low * cos - high * sin, target.dtype.element_ty, target_scale), inside)
+    tl.store(at + HALF, narrowed(high * cos + low * sin, target.dtype.element_ty, target_scale), inside)
 
 
 @triton.jit
@@ -50,6 +52,8 @@ def _rope_and_write(
     query_norm: tl.tensor,
     key_norm: tl.tensor,
     eps: float,
+    key_scale: float,
+    value_scale: float,
     HEADS: tl.constexpr,
     HEAD_TILE: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -69,15 +73,29 @@ def _rope_and_write(
     cache += index // BLOCK * KV_HEADS * HEAD_STRIDE + index % BLOCK * SIZE
     half: tl.constexpr = SIZE // 2
     half_tile: tl.constexpr = SIZE_TILE // 2
-    _rotate(qkv, SIZE, query, SIZE, rope, query_norm, eps, HEADS, HEAD_TILE, half, half_tile, NORM)
+    _rotate(qkv, SIZE, query, SIZE, rope, query_norm, eps, 1.0, HEADS, HEAD_TILE, half, half_tile, NORM)
     key = qkv + HEADS * SIZE
-    _rotate(key, SIZE, cache, HEAD_STRIDE, rope, key_norm, eps, KV_HEADS, KV_TILE, half, half_tile, NORM)
+    _rotate(
+        key,
+        SIZE,
+        cache,
+        HEAD_STRIDE,
+        rope,
+        key_norm,
+        eps,
+        key_scale,
+        KV_HEADS,
+        KV_TILE,
+        half,
+        half_tile,
+        NORM,
+    )
     heads, columns = tl.arange(0, KV_TILE)[:, None], tl.arange(0, SIZE_TILE)[None, :]
     inside = (heads < KV_HEADS) & (columns < SIZE)
-    value = tl.load(key + (KV_HEADS + heads) * SIZE + columns, inside, 0)
+    value = tl.load(key + (KV_HEADS + heads) * SIZE + columns, inside, 0).to(tl.float32)
     if NORM_VALUES:
-        wide = value.to(tl.float32)
-        value = (wide * tl.rsqrt(tl.sum(wide * wide, 1) / SIZE + eps)[:, None]).to(value.dtype)
+        value *= tl.rsqrt(tl.sum(value * value, 1) / SIZE + eps)[:, None]
+    value = narrowed(value, cache.dtype.element_ty, value_scale)
     tl.store(cache + heads * HEAD_STRIDE + BLOCK * SIZE + columns, value, inside)
 
 
@@ -91,6 +109,7 @@ def _write_latent(
     cache_indices: tl.tensor,
     norm: tl.tensor,
     eps: float,
+    scale: float,
     HEADS: tl.constexpr,
     HEAD_TILE: tl.constexpr,
     RANK: tl.constexpr,
@@ -107,30 +126,29 @@ def _write_latent(
     rope += tl.load(positions + token).to(tl.int64) * 2 * HALF
     index = tl.load(cache_indices + token).to(tl.int64)
     cache += index // BLOCK * BLOCK_STRIDE + index % BLOCK * size
-    _rotate(query, size, query, size, rope, norm, eps, HEADS, HEAD_TILE, HALF, HALF_TILE, False)
-    _rotate(key + RANK, size, cache + RANK, size, rope, norm, eps, 1, 1, HALF, HALF_TILE, False)
+    _rotate(query, size, query, size, rope, norm, eps, 1.0, HEADS, HEAD_TILE, HALF, HALF_TILE, False)
+    _rotate(key + RANK, size, cache + RANK, size, rope, norm, eps, scale, 1, 1, HALF, HALF_TILE, False)
     columns = tl.arange(0, RANK_TILE)
     latent = tl.load(key + columns, columns < RANK, 0).to(tl.float32)
     latent *= tl.rsqrt(tl.sum(latent * latent) / RANK + eps)
     latent *= tl.load(norm + columns, columns < RANK, 0).to(tl.float32)
-    tl.store(cache + columns, latent.to(cache.dtype.element_ty), columns < RANK)
+    tl.store(cache + columns, narrowed(latent, cache.dtype.element_ty, scale), columns < RANK)
 
 
 def rope_and_write(
-    qkv: Tensor, query: Tensor, cache: Tensor, rope: Tensor, batch: Batch, norm: HeadNorm | None
+    qkv: Tensor,
+    query: Tensor,
+    cache: Tensor,
+    rope: Tensor,
+    batch: Batch,
+    norm: HeadNorm | None,
+    scales: KVScales,
 ) -> Launch:
     """Leaves the rotated queries in `query`. `cache` is one layer's."""
     tokens, heads, size = query.shape
     _, kv_heads, _, block_size, _ = cache.shape
-    args = (
-        qkv,
-        query,
-        cache,
-        rope,
-        batch.positions,
-        batch.cache_indices,
-        *(norm[:3] if norm else (qkv, qkv, 0.0)),
-    )
+    norms = norm[:3] if norm else (qkv, qkv, 0.0)
+    args = (qkv, query, as_bytes(cache), rope, batch.positions, batch.cache_indices, *norms, *scales)
     options = {
         "HEADS": heads,
         "HEAD_TILE": triton.next_power_of_2(heads),
@@ -148,15 +166,15 @@ def rope_and_write(
 
 
 def write_latent(
-    query: Tensor, key: Tensor, cache: Tensor, rope: Tensor, batch: Batch, norm: Tensor, eps: float
+    query: Tensor, key: Tensor, cache: Tensor, rope: Tensor, batch: Batch, norm: LatentNorm, scales: KVScales
 ) -> Launch:
     tokens, heads, _ = query.shape
-    args = (query, key, cache, rope, batch.positions, batch.cache_indices, norm, eps)
+    args = (query, key, as_bytes(cache), rope, batch.positions, batch.cache_indices, *norm, scales.key)
     options = {
         "HEADS": heads,
         "HEAD_TILE": triton.next_power_of_2(heads),
-        "RANK": len(norm),
-        "RANK_TILE": triton.next_power_of_2(len(norm)),
+        "RANK": len(norm.weight),
+        "RANK_TILE": triton.next_power_of_2(len(norm.weight)),
         "HALF": rope.shape[2],
         "HALF_TILE": triton.next_power_of_2(rope.shape[2]),
         "BLOCK": cache.shape[3],

@@ -81,5 +81,12 @@ def product_tiles(number_bytes: int, rows_per_expert: int) -> ProductTiles:
     return ProductTiles(rows=128, columns=128, depth=64, warps=8, stages=3)
 
 
+def dense_product_tiles(number_bytes: int, rows: int) -> ProductTiles:
+    """Few rows get narrow tiles, so that a matrix has enough of them for every multiprocessor."""
+    if number_bytes == 4 or rows > 256:
+        return product_tiles(number_bytes, rows)
+    return ProductTiles(rows=16 if rows <= 16 else 64, columns=32, depth=128, warps=4, stages=4)
+
+
 def _power_of_2(least: int) -> int:
     return 1 << (least - 1).bit_length()

@@ -35,6 +35,7 @@ class Attention:
             scale=config.head_size**-0.5 if config.attention_scale is None else config.attention_scale,
             window=config.window.size if config.window else None,
             sinks=sinks,
+            kv_scales=context.kv_scales(name),
         )
         self._out = RowParallelLinear(
             context, f"{name}.o_proj", query, config.hidden_size, bias=config.out_bias
@@ -58,7 +59,9 @@ class Attention:
                 backend.in_order(self._shard.sum, square_sums)
             backend.wide_norm(qkv, square_sums, self._wide_norm)
         by_head = qkv.view(len(x), -1, self._head_size)
-        query = backend.rope_and_write(by_head, cache, batch, self._rope, self._head_norm)
+        query = backend.rope_and_write(
+            by_head, cache, batch, self._rope, self._head_norm, self._spec.kv_scales
+        )
         return backend.attention(query, cache, batch, self._spec).flatten(1)
 
 

@@ -1,11 +1,15 @@
 """What every layer is built from."""
 
+import math
 from dataclasses import dataclass
 
-from disagg_worker.kernels.interface import Backend
+from disagg_core.errors import Reason, WorkerError
+from disagg_worker.kernels.interface import UNSCALED, Backend, KVScales
+from disagg_worker.kernels.quantized import Matrix
 from disagg_worker.model.architecture import Architecture, Experts
+from disagg_worker.model.quantization.matrices import rows_of
 from disagg_worker.model.shard import Shard
-from disagg_worker.model.weights import Weights
+from disagg_worker.model.weights import Wanted, Weights
 
 
 @dataclass(frozen=True)
@@ -14,8 +18,42 @@ class Context:
     weights: Weights
     backend: Backend
     shard: Shard
+    float8_kv: bool = False
 
     @property
     def experts(self) -> Experts:
         assert self.config.experts
         return self.config.experts
+
+    def matrix(self, wanted: Wanted, rows: slice = slice(None)) -> Matrix:
+        quantization = self.config.quantization
+        if quantization and (quantized := self.weights.quantized(wanted, quantization)):
+            return rows_of(quantized, rows)
+        if not wanted.transposed:
+            return self.weights.take(wanted.name, *wanted.shape, part=(*wanted.stack, rows, wanted.columns))
+        *stack, outputs, inputs = wanted.shape
+        return self.weights.take(
+            wanted.name, *stack, inputs, outputs, part=(*wanted.stack, wanted.columns, rows)
+        ).mT
+
+    def kv_scales(self, attention: str) -> KVScales:
+        """A checkpoint may have them under several names. Of one for each head, the largest counts."""
+
+        def scale(part: str) -> float:
+            spellings = (
+                f"{part}_scale",
+                f"{part}_proj.{part}_scale",
+                f"{part}_proj.output_scale",
+                "kv_scale",
+            )
+            for name in (f"{attention}.{each}" for each in spellings):
+                if (found := self.weights.largest(name)) is None:
+                    continue
+                if not 0 < found < math.inf:
+                    raise WorkerError(
+                        Reason.INVALID_MODEL, f"{name} is {found}, and a scale must be above 0."
+                    )
+                return found
+            return 1.0
+
+        return KVScales(scale("k"), scale("v")) if self.float8_kv else UNSCALED

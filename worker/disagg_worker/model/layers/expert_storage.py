@@ -6,7 +6,10 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from disagg_worker.kernels.quantized import Matrix
 from disagg_worker.model.layers.context import Context
+from disagg_worker.model.quantization.matrices import rows_of, stacked
+from disagg_worker.model.weights import Wanted
 
 
 class Held(NamedTuple):
@@ -18,12 +21,12 @@ class Held(NamedTuple):
 
 
 class Stacks(NamedTuple):
-    """Each is stacked by expert, and the gates are above the up projections."""
+    """Each is stacked by expert. The biases are for all three, or there are none."""
 
-    gate_up: Tensor
-    down: Tensor
-    gate_up_bias: Tensor | None = None
-    down_bias: Tensor | None = None
+    gate: Matrix
+    up: Matrix
+    down: Matrix
+    biases: tuple[Tensor, ...] = ()
 
 
 class Storage(Protocol):
@@ -38,19 +41,24 @@ class Separate(NamedTuple):
     down: str = "down_proj"
 
     def take(self, context: Context, name: str, held: Held) -> Stacks:
-        weights = context.weights
         hidden = context.config.hidden_size
         inner = context.experts.intermediate_size
-        experts = range(context.experts.count)[held.experts]
+        everyone = range(context.experts.count)
+        experts = everyone[held.experts]
 
-        def stacked(matrix: str, *shape: int, part: tuple[slice, ...]) -> Tensor:
-            names = [f"{name}.experts.{expert}.{matrix}.weight" for expert in experts]
-            return torch.stack([weights.take(each, *shape, part=part) for each in names])
+        def stack(matrix: str, shape: tuple[int, int], rows: slice, columns: slice) -> Matrix:
+            wanted = [
+                Wanted(f"{name}.experts.{each}.{matrix}.weight", shape, columns=columns) for each in experts
+            ]
+            return stacked([context.matrix(each, rows) for each in wanted], name)
 
-        halves = [stacked(matrix, inner, hidden, part=(held.columns,)) for matrix in (self.gate, self.up)]
-        down = stacked(self.down, hidden, inner, part=(slice(None), held.columns))
-        weights.leave(rf"{re.escape(name)}\.experts\.\d+\.({'|'.join(self)})\.weight")  # for the other ranks
-        return Stacks(torch.cat(halves, dim=1), down)
+        if others := "|".join(str(each) for each in everyone if each not in experts):
+            context.weights.leave(rf"{re.escape(name)}\.experts\.({others})\..*")
+        return Stacks(
+            gate=stack(self.gate, (inner, hidden), held.columns, slice(None)),
+            up=stack(self.up, (inner, hidden), held.columns, slice(None)),
+            down=stack(self.down, (hidden, inner), slice(None), held.columns),
+        )
 
 
 class Fused(NamedTuple):
@@ -68,22 +76,27 @@ class Fused(NamedTuple):
         hidden = context.config.hidden_size
         inner = config.intermediate_size
 
-        def stack(tensor: str, *shape: int) -> Tensor:
-            stored = shape[::-1] if self.transposed else shape
-            taken = context.weights.take(f"{name}.{tensor}", config.count, *stored, part=(held.experts,))
-            return taken.transpose(1, -1) if self.transposed else taken
-
-        def own_halves(gate_up: Tensor) -> Tensor:
-            halves = torch.unflatten(gate_up, 1, (inner, 2) if self.interleaved else (2, inner))
-            halves = halves.transpose(1, 2) if self.interleaved else halves
-            return halves[:, :, held.columns].flatten(1, 2).contiguous()
-
-        gate_up = own_halves(stack(self.gate_up, 2 * inner, hidden))
-        down = stack(self.down, hidden, inner)[:, :, held.columns].contiguous()
+        gate_up = context.matrix(
+            self._wanted(f"{name}.{self.gate_up}", (config.count, 2 * inner, hidden), held)
+        )
+        down = context.matrix(
+            self._wanted(f"{name}.{self.down}", (config.count, hidden, inner), held)._replace(
+                columns=held.columns
+            )
+        )
+        rows = torch.arange(2 * inner)
+        gates, ups = (rows.view(inner, 2).T if self.interleaved else rows.view(2, inner))[:, held.columns]
+        stacks = Stacks(rows_of(gate_up, gates), rows_of(gate_up, ups), down)
         if not config.bias:
-            return Stacks(gate_up, down)
-        gate_up_bias = own_halves(stack(f"{self.gate_up}_bias", 2 * inner))
-        return Stacks(gate_up, down, gate_up_bias, stack(f"{self.down}_bias", hidden))
+            return stacks
+        gate_up_bias, down_bias = (
+            context.weights.take(f"{name}.{tensor}_bias", config.count, outputs, part=(held.experts,))
+            for tensor, outputs in ((self.gate_up, 2 * inner), (self.down, hidden))
+        )
+        return stacks._replace(biases=(gate_up_bias[:, gates], gate_up_bias[:, ups], down_bias))
+
+    def _wanted(self, name: str, shape: tuple[int, ...], held: Held) -> Wanted:
+        return Wanted(name, shape, (held.experts,), transposed=self.transposed)
 
 
 def as_stored(context: Context, name: str) -> Storage:

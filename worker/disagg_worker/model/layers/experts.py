@@ -10,7 +10,7 @@ from torch import Tensor
 from disagg_worker.kernels.interface import RouterTerms, Routes
 from disagg_worker.model.layers.context import Context
 from disagg_worker.model.layers.expert_storage import Held, Storage, as_stored
-from disagg_worker.model.layers.linear import ColumnParallelLinear, Split
+from disagg_worker.model.layers.linear import ColumnParallelLinear, FusedWeights, Split, plain
 from disagg_worker.model.layers.mlp import GatedMLP
 
 
@@ -21,7 +21,7 @@ class Router:
         weights = context.weights
         # As in transformers, a sigmoid router works in float32, since its scores lie close together.
         dtype = torch.float32 if config.routing.sigmoid else None
-        matrix = weights.take(f"{name}.weight", config.count, context.config.hidden_size, dtype=dtype)
+        matrix = plain(context, name, Split.whole(config.count), context.config.hidden_size, dtype)
         bias = weights.take(f"{name}.bias", config.count, dtype=dtype) if config.bias else None
         terms = (
             weights.take(each, config.count, dtype=torch.float32) if each else None
@@ -48,20 +48,24 @@ class MixtureOfExperts:
         held = _held(context)
         stacks = (storage or as_stored(context, name)).take(context, name, held)
         correction = f"{name}.gate.e_score_correction_bias" if config.corrected else ""
-        adds_bias = not held.columns.start  # of the ranks that share an expert, only the first
+        adds_bias = (
+            config.bias and not held.columns.start
+        )  # of the ranks that share an expert, only the first
         self._backend = backend
         self._shard = context.shard
         self._activation = context.config.activation
         self._router = router or Router(context, f"{name}.gate", correction=correction)
-        self._gate_up = backend.pack_matrix(stacks.gate_up, stacks.gate_up_bias)
-        self._down = backend.pack_matrix(stacks.down, stacks.down_bias if adds_bias else None)
+        self._gate_up = FusedWeights(backend, [stacks.gate, stacks.up], stacks.biases[:2])
+        self._down = backend.pack_matrix(stacks.down, stacks.biases[2] if adds_bias else None)
         self._shared = _SharedExpert(context, name) if config.shared_size else None
 
     def __call__(self, x: Tensor, routed_by: Tensor | None = None) -> Tensor:
         """The router sees `x` too, unless it is given another input."""
         backend = self._backend
         routes = self._router(x if routed_by is None else routed_by)
-        gate_up = backend.grouped_linear(x, self._gate_up, routes, by_token=True)
+        gate_up = self._gate_up.outputs(
+            lambda weight: backend.grouped_linear(x, weight, routes, by_token=True)
+        )
         inner = backend.activate(gate_up, self._activation)
         outputs = backend.grouped_linear(inner, self._down, routes, by_token=False)
         out = backend.combine(outputs, routes, self._shared(x) if self._shared else None)
@@ -76,7 +80,7 @@ class _SharedExpert:
     def __init__(self, context: Context, name: str) -> None:
         config = context.experts
         self._backend = context.backend
-        stored = f"{name}.shared_expert" if config.shared_gate else f"{name}.shared_experts"
+        stored = f"{name}.{config.shared_name}"
         self._mlp = GatedMLP(context, stored, config.shared_size, sums_ranks=False)
         self._gate = None
         if config.shared_gate:

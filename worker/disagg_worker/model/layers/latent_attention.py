@@ -7,9 +7,9 @@ the latents themselves, as if all heads shared one wide key. Its matrix for valu
 import torch
 from torch import Tensor
 
-from disagg_worker.kernels.interface import AttentionSpec, Batch
+from disagg_worker.kernels.interface import AttentionSpec, Batch, KVScales, LatentNorm
 from disagg_worker.model.layers.context import Context
-from disagg_worker.model.layers.linear import ColumnParallelLinear, RowParallelLinear, Split
+from disagg_worker.model.layers.linear import ColumnParallelLinear, RowParallelLinear, Split, plain
 from disagg_worker.model.layers.norm import RMSNorm, norm_weight
 
 _NORM_EPS = 1e-6  # whatever the config says, as in transformers
@@ -34,15 +34,19 @@ class LatentAttention:
         self._backend = backend
         self._rope = rope
         self._heads = len(heads)
-        self._spec = AttentionSpec(config.attention_scale, latent=latent.rank)
+        scale = context.kv_scales(name).key
+        self._spec = AttentionSpec(
+            config.attention_scale, latent=latent.rank, kv_scales=KVScales(scale, scale)
+        )
         self._query = _Query(context, name, with_rotated_part(config.heads, heads, latent.key_size))
         key = (f"{name}.kv_a_proj_with_mqa", with_rotated_part(1, range(1), latent.rank))
         self._key = ColumnParallelLinear(context, config.hidden_size, [key], bias=config.qkv_bias)
-        self._norm = backend.pack_vector(norm_weight(context, f"{name}.kv_a_layernorm", latent.rank))
+        norm = norm_weight(context, f"{name}.kv_a_layernorm", latent.rank)
+        self._norm = LatentNorm(backend.pack_vector(norm), _NORM_EPS)
 
         expansions = Split.of(config.heads, heads, latent.key_size + latent.value_size)
-        matrices = expansions.take(context.weights, f"{name}.kv_b_proj.weight", latent.rank)
-        keys, values = matrices.view(len(heads), -1, latent.rank).tensor_split([latent.key_size], dim=1)
+        matrices = plain(context, f"{name}.kv_b_proj", expansions, latent.rank)
+        keys, values = matrices.reshape(len(heads), -1, latent.rank).tensor_split([latent.key_size], dim=1)
         unchanged = torch.eye(config.head_size).to(keys)  # passes a query's rotated part through
         self._absorb = backend.pack_matrix(
             torch.stack([torch.block_diag(each.T, unchanged) for each in keys])
@@ -56,7 +60,7 @@ class LatentAttention:
     def __call__(self, x: Tensor, batch: Batch, cache: Tensor) -> Tensor:
         backend = self._backend
         query = backend.linear_by_head(self._query(x).view(len(x), self._heads, -1), self._absorb)
-        backend.write_latent(query, self._key(x), cache, batch, self._rope, self._norm, _NORM_EPS)
+        backend.write_latent(query, self._key(x), cache, batch, self._rope, self._norm, self._spec.kv_scales)
         attended = backend.attention(query, cache, batch, self._spec)
         return self._out(backend.linear_by_head(attended, self._expand).flatten(1))
 

@@ -54,6 +54,7 @@ def read(config: Any, max_length: int) -> Architecture:
             intermediate_size=config.moe_intermediate_size,
             layers=tuple(range(config.num_hidden_layers)),
             routing=Routing(chosen=config.top_k_experts),
+            beside_mlp=True,
         )
     return dataclasses.replace(
         read_shared(config, max_length),

@@ -78,6 +78,24 @@ static void locate(const char *keys[KEYS], const struct cache *cache, const int3
   for (int64_t key = count; key < KEYS; key++) keys[key] = keys[count - 1];
 }
 
+// Copies a tile in float8 to `room`, as one block in bfloat16, which holds it exactly.
+static void widen_tile(bfloat16 *room, const char *keys[KEYS], int64_t count, const struct cache *cache) {
+  const int64_t size = cache->head_size;
+  for (int64_t key = 0; key < count; key++) {
+    for (int64_t part = 0; part < cache->parts; part++) {
+      const char *from = keys[key] + part * value_distance(cache);
+      bfloat16 *to = room + (part * KEYS + key) * size;
+      int64_t index = 0;
+      for (; index + LANES <= size; index += LANES) {
+        const halves some = __builtin_convertvector((words)float8_at_top(load_bytes(from + index) << 24) >> 16, halves);
+        memcpy(to + index, &some, sizeof some);
+      }
+      for (; index < size; index++) to[index] = narrow(float8_at_top((words){(uint8_t)from[index]} << 24)[0]);
+    }
+  }
+  for (int64_t key = 0; key < KEYS; key++) keys[key] = (const char *)(room + least(key, count - 1) * size);
+}
+
 static void score(float scores[][KEYS], const float *queries, int64_t query_count, const char *const *keys,
                   int64_t key_count, const struct cache *cache) {
   const int64_t key_words = cache->head_size * cache->number_bytes / 4;
@@ -188,7 +206,7 @@ static void attend(const struct attention *a, int64_t row, int64_t kv_head, int6
   const int64_t size = cache->head_size, padded = divide_up(a->value_size, STRIP) * STRIP;
   const int64_t group = a->heads / cache->kv_heads;
   const int64_t first_position = position_of(&a->rows, row);
-  const float scale = a->scale;
+  const float scale = a->scale * cache->key_scale;
   _Alignas(64) float queries[QUERIES * MAX_HEAD_SIZE], scores[QUERIES][KEYS];
   int64_t vectors[QUERIES], positions[QUERIES];
   struct softmax softmax;
@@ -207,22 +225,30 @@ static void attend(const struct attention *a, int64_t row, int64_t kv_head, int6
   const int32_t *table = table_of(&a->rows, row);
   const int64_t oldest = most(0, positions[0] + 1 - a->window), length = positions[count - 1] + 1;
   const int64_t first_tile = oldest / KEYS * KEYS;
+  const bool is_float8 = cache->number_bytes == 1;
+  bfloat16 room[2 * KEYS * MAX_HEAD_SIZE];
+  struct cache widened = *cache;
+  widened.block_size = KEYS;
+  widened.number_bytes = sizeof(bfloat16);
+  const struct cache *source = is_float8 ? &widened : cache;
   const char *tiles[2][KEYS];
   locate(tiles[first_tile / KEYS % 2], cache, table, kv_head, first_tile, oldest, length);
   for (int64_t key = first_tile; key < length; key += KEYS) {
     const char **keys = tiles[key / KEYS % 2], **next_keys = tiles[1 - key / KEYS % 2];
     int64_t key_count = least(KEYS, length - key), next = key + KEYS;
     if (next < length) locate(next_keys, cache, table, kv_head, next, oldest, length);
-    score(scores, queries, count, keys, key_count, cache);
+    if (is_float8) widen_tile(room, keys, key_count, cache);
+    score(scores, queries, count, keys, key_count, source);
     for (int64_t query = 0; query < count; query++) {
       int64_t end = positions[query] + 1 - key;
       weigh(&softmax, query, scores[query], most(0, end - a->window), end, padded);
     }
-    add_values(softmax.sums, scores, count, keys, key_count, cache, a->value_size);
+    add_values(softmax.sums, scores, count, keys, key_count, source, a->value_size);
   }
 
   for (int64_t query = 0; query < count; query++) {
-    float total = sum_of_lanes(softmax.totals[query]), *out = a->out + vectors[query] * a->value_size;
+    float total = sum_of_lanes(softmax.totals[query]) / (float)cache->value_scale;
+    float *out = a->out + vectors[query] * a->value_size;
     for (int64_t index = 0; index < a->value_size; index++)
       out[index] = softmax.sums[query * padded + index] / total;
   }

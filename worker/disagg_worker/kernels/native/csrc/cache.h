@@ -11,7 +11,8 @@ struct cache {
   int64_t kv_heads;
   int64_t parts;  // 2 for keys and values, and 1 for latents, whose values are the start of their keys
   int64_t block_size, head_size;
-  int64_t number_bytes;  // 4 for floats, and 2 for bfloat16
+  int64_t number_bytes;  // 4 for floats, 2 for bfloat16, and 1 for float8
+  double key_scale, value_scale;  // by which the numbers in float8 have been divided
 };
 
 INLINE char *key_at(const struct cache *cache, int64_t block, int64_t kv_head, int64_t offset) {

@@ -1,25 +1,10 @@
 // Products with a packed weight or with the chosen ones of a stack,
 // and looking up its rows as embeddings.
-//
-// A packed weight is [first or second panel][strips][words of an output's inputs][PANEL], padded with zeros
-// to whole strips. So a thread reads two unbroken streams, which a core does faster than one.
 #include "pool.h"
-#include "tile.h"
-
-enum { PIECE_ROWS = 90 };  // few enough that their inputs stay in cache from one strip to the next
+#include "weight.h"
 
 EXPORT const int panel_columns = PANEL;
-EXPORT const int strip_columns = STRIP;
 EXPORT const int multiplies_pairs = MULTIPLIES_PAIRS;
-
-struct weight {
-  const uint32_t *data;
-  int64_t format, outputs, inputs;
-};
-
-INLINE int64_t words_per_output(const struct weight *weight) {
-  return weight->format == FLOATS ? weight->inputs : divide_up(weight->inputs, 2);
-}
 
 struct product {
   struct weight weight;
@@ -27,49 +12,57 @@ struct product {
   const void *x;      // floats, but from `narrow_rows` if the format is PAIRS
   float *out;
   int64_t rows;
-  int64_t heads;  // a row has inputs and outputs for this many, and the weight is a stack of as many
+  int64_t heads;  // a row has inputs and outputs for this many, and each has its own matrix of the stack
 };
 
-INLINE int64_t padded_outputs(const struct weight *weight) { return divide_up(weight->outputs, STRIP) * STRIP; }
+INLINE int64_t words_per_row(const struct weight *weight) {
+  return weight->format == PAIRS ? words_per_output(weight) : weight->inputs;
+}
 
-static void product_piece(const void *arguments, int64_t piece, int thread) {
-  (void)thread;
-  const struct product *a = arguments;
+// A piece is one strip of one head, for up to MOST_ROWS rows. The first head has the matrix `first`.
+static void multiply_piece(const struct product *a, int64_t first, int64_t piece) {
   const struct weight *weight = &a->weight;
-  int64_t strips = divide_up(weight->outputs, STRIP), blocks = divide_up(a->rows, PIECE_ROWS);
+  int64_t strips = divide_up(weight->outputs, STRIP), blocks = divide_up(a->rows, MOST_ROWS);
   int64_t strip = piece % strips, block = piece / strips % blocks, head = piece / strips / blocks;
   int64_t first_row = a->rows * block / blocks, rows = a->rows * (block + 1) / blocks - first_row;
-  int64_t depth = words_per_output(weight), x_words = weight->format == PAIRS ? depth : weight->inputs;
-  int64_t x_stride = a->heads * x_words, out_stride = a->heads * weight->outputs;
+  int64_t matrix = first + head, words = words_per_output(weight), out_stride = a->heads * weight->outputs;
   int64_t columns = least(STRIP, weight->outputs - strip * STRIP);
   float *out = a->out + first_row * out_stride + head * weight->outputs + strip * STRIP;
-  float ragged[PIECE_ROWS][STRIP];
-  multiply_strip(&(struct strip_product){
+  float ragged[MOST_ROWS][STRIP];
+  const struct strip_product product = {
       .format = weight->format,
       .rows = rows,
-      .depth = weight->inputs,
-      .left = (const float *)a->x + first_row * x_stride + head * x_words,
-      .left_stride = x_stride,
-      .right = weight->data + (head * padded_outputs(weight) + strip * PANEL) * depth,
+      .depth = weight->depth,
+      .left = (const float *)a->x + (first_row * a->heads + head) * words_per_row(weight),
+      .left_stride = a->heads * words_per_row(weight),
+      .right = weight->data + (matrix * strips * STRIP + strip * PANEL) * words,
       .right_stride = PANEL,
-      .panel_stride = strips * PANEL * depth,
-      .start = a->bias ? a->bias + strip * STRIP : NULL,
+      .panel_stride = strips * PANEL * words,
+      .start = a->bias ? a->bias + (matrix * strips + strip) * STRIP : NULL,
       .out = columns == STRIP ? out : ragged[0],
       .out_stride = columns == STRIP ? out_stride : STRIP,
       .streams = true,
-  });
+  };
+  if (weight->format == CODES)
+    multiply_codes(weight, matrix, strip, &product);
+  else
+    multiply_strip(&product);
   if (columns < STRIP)
-    for (int64_t row = 0; row < rows; row++)
-      memcpy(out + row * out_stride, ragged[row], columns * sizeof(float));
+    for (int64_t row = 0; row < rows; row++) memcpy(out + row * out_stride, ragged[row], columns * sizeof(float));
+}
+
+static void product_piece(const void *arguments, int64_t piece, int thread) {
+  (void)thread;
+  multiply_piece(arguments, 0, piece);
 }
 
 EXPORT void product(struct pool *pool, const struct product *a) {
   const int64_t strips = divide_up(a->weight.outputs, STRIP);
-  run_pieces(pool, product_piece, a, a->heads * strips * divide_up(a->rows, PIECE_ROWS));
+  run_pieces(pool, product_piece, a, a->heads * strips * divide_up(a->rows, MOST_ROWS));
 }
 
 struct grouped_product {
-  struct weight first;  // the other experts' follow it
+  struct weight stack;
   const float *biases;  // or NULL
   const float *x;       // or pairs, as in a plain product
   float *out;
@@ -83,24 +76,27 @@ struct grouped_pieces {
 };
 
 static void grouped_piece(const void *arguments, int64_t piece, int thread) {
+  (void)thread;
   const struct grouped_pieces *pieces = arguments;
   const struct grouped_product *a = pieces->product;
   int64_t expert = 0;
   while (pieces->firsts[expert + 1] <= piece) expert++;
-  struct product own = {.weight = a->first, .rows = a->starts[expert + 1] - a->starts[expert], .heads = 1};
-  int64_t depth = words_per_output(&own.weight);
-  own.weight.data += expert * padded_outputs(&own.weight) * depth;
-  own.bias = a->biases ? a->biases + expert * padded_outputs(&own.weight) : NULL;
-  own.x = a->x + a->starts[expert] * (own.weight.format == PAIRS ? depth : own.weight.inputs);
-  own.out = a->out + a->starts[expert] * own.weight.outputs;
-  product_piece(&own, piece - pieces->firsts[expert], thread);
+  const struct product own = {
+      .weight = a->stack,
+      .bias = a->biases,
+      .x = a->x + a->starts[expert] * words_per_row(&a->stack),
+      .out = a->out + a->starts[expert] * a->stack.outputs,
+      .rows = a->starts[expert + 1] - a->starts[expert],
+      .heads = 1,
+  };
+  multiply_piece(&own, expert, piece - pieces->firsts[expert]);
 }
 
 EXPORT void grouped_product(struct pool *pool, const struct grouped_product *a) {
-  int64_t firsts[a->experts + 1], strips = divide_up(a->first.outputs, STRIP);
+  int64_t firsts[a->experts + 1], strips = divide_up(a->stack.outputs, STRIP);
   firsts[0] = 0;
   for (int64_t expert = 0; expert < a->experts; expert++)
-    firsts[expert + 1] = firsts[expert] + strips * divide_up(a->starts[expert + 1] - a->starts[expert], PIECE_ROWS);
+    firsts[expert + 1] = firsts[expert] + strips * divide_up(a->starts[expert + 1] - a->starts[expert], MOST_ROWS);
   run_pieces(pool, grouped_piece, &(struct grouped_pieces){a, firsts}, firsts[a->experts]);
 }
 

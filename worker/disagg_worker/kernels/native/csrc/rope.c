@@ -14,12 +14,17 @@ static void rotate(float *out, const float *head, const float *rope, int64_t siz
   }
 }
 
-static void write_head(const struct cache *cache, char *to, const float *head) {
+static void write_head(const struct cache *cache, char *to, const float *head, float scale) {
   const int64_t size = cache->head_size;
   if (cache->number_bytes == sizeof(float))
     memcpy(to, head, size * sizeof(float));
-  else
+  else if (cache->number_bytes == sizeof(bfloat16))
     for (int64_t index = 0; index < size; index++) ((bfloat16 *)to)[index] = narrow(head[index]);
+  else
+    for (int64_t index = 0; index < size; index += LANES) {
+      const words codes = to_float8(load_some(head + index, size - index, 0) / scale);
+      for (int lane = 0; lane < least(LANES, size - index); lane++) to[index + lane] = codes[lane];
+    }
 }
 
 struct rope_and_write {
@@ -54,9 +59,9 @@ static void rope_and_write_piece(const void *arguments, int64_t token, int threa
     float changed[MAX_HEAD_SIZE];
     char *to = key_at(cache, index / cache->block_size, head, index % cache->block_size);
     norm_and_rotate(changed, keys + head * size, a->key_norm, rope, a);
-    write_head(cache, to, changed);
+    write_head(cache, to, changed, cache->key_scale);
     if (a->norms_values) normalize(changed, values + head * size, NULL, size, a->eps);
-    write_head(cache, to + value_distance(cache), a->norms_values ? changed : values + head * size);
+    write_head(cache, to + value_distance(cache), a->norms_values ? changed : values + head * size, cache->value_scale);
   }
 }
 
@@ -88,7 +93,8 @@ static void write_latent_piece(const void *arguments, int64_t token, int thread)
   float changed[MAX_HEAD_SIZE];
   normalize(changed, key, a->norm, a->rank, a->eps);
   rotate(changed + a->rank, key + a->rank, rope, rotated);
-  write_head(cache, key_at(cache, index / cache->block_size, 0, index % cache->block_size), changed);
+  char *to = key_at(cache, index / cache->block_size, 0, index % cache->block_size);
+  write_head(cache, to, changed, cache->key_scale);
 }
 
 EXPORT void write_latent(struct pool *pool, const struct write_latent *a) {

@@ -5,16 +5,7 @@ enum {
   TILE_ROWS = REGISTERS == 32 ? 6 : 5,  // one more, and sums would spill to the stack
   // With more rows than this, the registers hold the sums of only one panel at a time.
   TWO_PANEL_ROWS = REGISTERS == 32 ? TILE_ROWS : 2,
-  PANEL_ROW_BYTES = 4 * PANEL,
-  CACHE_LINE = 64,
-  NEAR_BYTES = 768,
 };
-
-#if defined(__clang__)
-#define UNROLLED _Pragma("clang loop unroll(full)")
-#else
-#define UNROLLED _Pragma("GCC unroll 8")
-#endif
 
 // Asks for the right operand ahead of its use, evenly over all passes, so that memory is never idle.
 struct prefetcher {

@@ -6,13 +6,23 @@
 enum {
   PANEL = 2 * LANES,  // columns that lie side by side in memory
   STRIP = 2 * PANEL,  // columns that one call computes
+  PANEL_ROW_BYTES = 4 * PANEL,
+  CACHE_LINE = 64,
+  NEAR_BYTES = 768,  // how far ahead a product of few rows asks for its right operand
 };
 
-// What a word of the right operand holds, and how it is multiplied. backend.py has the same numbers.
+#if defined(__clang__)
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
+#define UNROLLED _Pragma("GCC unroll 8")
+#endif
+
+// What a word of the right operand holds, and how it is multiplied. packing.py has the same numbers.
 enum format {
   FLOATS,         // one float
   WIDENED_PAIRS,  // two bfloat16 numbers, which give exactly what they would as floats
   PAIRS,          // the same, and the left operand is in bfloat16 too
+  CODES,          // four or eight codes of a quantised weight, which only `multiply_codes` takes
 };
 
 // Describes out = start + left × right, for one strip of columns. Strides are in words of 4 bytes.

@@ -28,6 +28,7 @@ enum { LANES = 4, REGISTERS = 16 };
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
 typedef uint16_t bfloat16;
 
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -127,6 +128,70 @@ INLINE bfloat16 narrow(float x) {
   uint32_t bits;
   memcpy(&bits, &x, sizeof bits);
   return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+// These give each lane one of the narrower numbers at an address.
+INLINE words load_bytes(const void *from) {
+#if defined(__AVX512BW__)
+  return (words)_mm512_cvtepu8_epi32(_mm_loadu_si128(from));
+#elif defined(__AVX2__)
+  return (words)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from));
+#else
+  words x = {0};
+  for (int lane = 0; lane < LANES; lane++) x[lane] = ((const uint8_t *)from)[lane];
+  return x;
+#endif
+}
+
+INLINE words load_halves(const void *from) {
+#if defined(__AVX512BW__)
+  return (words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from));
+#elif defined(__AVX2__)
+  return (words)_mm256_cvtepu16_epi32(_mm_loadu_si128(from));
+#else
+  words x = {0};
+  for (int lane = 0; lane < LANES; lane++) x[lane] = ((const uint16_t *)from)[lane];
+  return x;
+#endif
+}
+
+INLINE floats to_floats(words small) { return __builtin_convertvector((ints)small, floats); }
+
+#if defined(__AVX512BW__)
+#define LOOKS_UP 1
+// Only the lowest four bits of an index count.
+INLINE floats look_up(floats table, words indices) { return _mm512_permutexvar_ps((__m512i)indices, table); }
+#endif
+
+INLINE floats smaller(floats a, floats b) {
+#if defined(__AVX512BW__)
+  return _mm512_min_ps(a, b);
+#elif defined(__AVX2__)
+  return _mm256_min_ps(a, b);
+#else
+  return choose(a < b, a, b);
+#endif
+}
+
+// Widens the small float in each word's highest bits. It is first read as if its exponent of 0 were a normal one,
+// because processors multiply subnormal numbers slowly.
+INLINE floats small_float_at_top(words top, int exponent_bits, int mantissa_bits) {
+  const uint32_t bias = (1u << (exponent_bits - 1)) - 1;
+  const uint32_t mask = ((1u << (exponent_bits + mantissa_bits)) - 1) << (23 - mantissa_bits);
+  const floats as_normal = (floats)((top >> (8 - exponent_bits) & mask) + ((127 - bias) << 23));
+  const floats as_subnormal = multiply_add(as_normal, splat(2), splat(-2.0f / (1 << bias)));
+  return (floats)((words)smaller(as_normal, as_subnormal) | (top & 0x80000000u));
+}
+
+INLINE floats float8_at_top(words top) { return small_float_at_top(top, 4, 3); }
+
+// Rounds to the nearest float8 in the lowest byte, a tie to the even one, and anything too large to the largest.
+INLINE words to_float8(floats x) {
+  const floats magnitude = smaller((floats)((words)x & 0x7fffffffu), splat(448));
+  const words bits = (words)magnitude;
+  const words normal = ((bits + 0x7ffffu + (bits >> 20 & 1)) >> 20) - (120 << 3);
+  const words subnormal = (words)(magnitude * 512 + 0x1p23f) & 15;
+  return (words)choose(magnitude < 0x1p-6f, (floats)subnormal, (floats)normal) | ((words)x >> 24 & 0x80);
 }
 
 // Is exactly 1 at 0, and exactly 0 below -87. It stops growing at 88, and a NaN stays one.
