@@ -62,7 +62,7 @@ class WorkerSettings(Settings):
     @field_serializer("model", mode="wrap")
     def _without_unused_fields(self, model: Model, serialize: SerializerFunctionWrapHandler) -> Any:
         """`spec.image` may name a worker of 0.1.0, which refuses a model with an unknown field."""
-        unused = (("configOverrides", {}), ("kvDtype", "auto"))
+        unused: list[tuple[str, Any]] = [("configOverrides", {}), ("kvDtype", "auto")]
         return {key: value for key, value in serialize(model).items() if (key, value) not in unused}
 
 

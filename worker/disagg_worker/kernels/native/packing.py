@@ -62,7 +62,7 @@ class Packer(NamedTuple):
 
     def _by_panel(self, rows: Tensor) -> Tensor:
         words = self._padded(rows).contiguous().view(torch.int32)
-        return words.unflatten(-2, (-1, 2, self.panel)).transpose(-4, -3).mT.contiguous()
+        return torch.unflatten(words, -2, (-1, 2, self.panel)).transpose(-4, -3).mT.contiguous()
 
     def _by_strip(self, rows: Tensor) -> Tensor:
         return torch.unflatten(self._padded(rows), -2, (-1, 2 * self.panel)).mT.contiguous()

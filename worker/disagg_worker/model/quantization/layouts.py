@@ -108,8 +108,8 @@ class Reader:
     def _awq(self) -> Stored:
         def by_output(name: str, rows: int) -> Tensor:
             words = self._take(f"{self._layer}.{name}", (rows, self._words(self._outputs)), torch.int32)
-            codes = self._codes(words, self._outputs).unflatten(-1, (-1, 8))
-            return codes[..., _AWQ_PLACES].flatten(-2).mT
+            codes = self._codes(words, self._outputs)
+            return torch.unflatten(codes, -1, (-1, 8))[..., _AWQ_PLACES].flatten(-2).mT
 
         scales = self._take(f"{self._layer}.scales", (self._groups, self._outputs), *_FLOATS).mT
         return Stored(

@@ -53,6 +53,8 @@ def sorted_by_group(matrix: Quantized, groups: Tensor, columns: slice) -> Quanti
     counts = own_groups.bincount()
     size = scaling.group_size if counts.eq(scaling.group_size).all() else _SCATTERED_GROUP
     runs = -(-counts // size)
+    if size == _SCATTERED_GROUP:
+        runs[-1] += runs.sum() % 2  # so that each row of 4-bit codes is aligned for a GPU's widest loads
     padding = runs * size - counts
     places = torch.arange(len(inputs)) + (padding.cumsum(0) - padding)[own_groups]
     order = torch.zeros(int(runs.sum()) * size, dtype=torch.int32).index_put_((places,), inputs.int())
