@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from disagg_core.errors import Reason, WorkerError
 from disagg_worker.kernels.reference.backend import ReferenceBackend
 from disagg_worker.model.config import read_config
+from disagg_worker.model.quantization.configs import read_quantization
 from disagg_worker.model.quantization.ranks import check_groups
 from disagg_worker.model.shard import Shard
 from disagg_worker.model.transformer import Transformer
@@ -182,3 +183,21 @@ def test_a_group_that_the_ranks_would_split_is_refused_from_the_config_and_again
 def test_how_weights_are_quantised_enters_the_fingerprint(checkpoint):
     names = ("gptq", "gptq with act-order", "awq", "fp8 by block", "fp8 by tensor")
     assert len({read_config(checkpoint(name)[0]).architecture.digest() for name in names}) == len(names)
+
+
+@pytest.mark.parametrize(
+    "entry",
+    ["down_proj", ".mlp.", "model.layers.3.", "model.language_model.layers.3.mlp*", r"model.layers.\d+.mlp"],
+)
+def test_a_layer_is_left_alone_however_its_list_spells_it(entry):
+    quantization = read_quantization({"quant_method": "fp8", "modules_to_not_convert": [entry, "gate"]}, {})
+    assert not quantization.covers("model.layers.3.mlp.down_proj")
+    assert not quantization.covers("lm_head")
+    assert quantization.covers("model.layers.30.gate_proj")
+
+
+def test_compressed_tensors_older_key_is_read(checkpoint, tmp_path):
+    folder = checkpoint("compressed int4")[0]
+    text = (folder / "config.json").read_text()
+    (tmp_path / "config.json").write_text(text.replace("quantization_config", "compression_config"))
+    assert read_config(tmp_path).architecture == read_config(folder).architecture

@@ -135,10 +135,12 @@ def awq(group_size):
     )
 
 
-def gptq(bits, group_size, *, act_order=False, form="gptq"):
+def gptq(bits, group_size, *, act_order=False, form="gptq", symmetric=False):
+    """A symmetric one stores its zero points in the second format, whichever it names, as some published do."""
+
     def spell(matrix):
         codes, zeros = matrix.unsigned()
-        zeros = (zeros - int(form == "gptq")) % 2**bits
+        zeros = (zeros - int(form == "gptq" and not symmetric)) % 2**bits
         packed = {"qweight": _words(codes, bits).T, "qzeros": _words(zeros.T, bits)}
         return packed | {"scales": matrix.state["weight_scale"].T, "g_idx": matrix.groups()}
 
@@ -147,9 +149,10 @@ def gptq(bits, group_size, *, act_order=False, form="gptq"):
         "bits": bits,
         "group_size": group_size,
         "desc_act": act_order,
+        "sym": symmetric,
         "checkpoint_format": form,
     }
-    args = QuantizationArgs(num_bits=bits, group_size=group_size, symmetric=False)
+    args = QuantizationArgs(num_bits=bits, group_size=group_size, symmetric=symmetric)
     return Format(args, config, spell, torch.float16, act_order)
 
 
@@ -202,6 +205,7 @@ FORMATS = {
     ),
     "awq": awq(32),
     "gptq": gptq(4, 32),
+    "symmetric gptq": gptq(4, 32, symmetric=True),
     "gptq with act-order": gptq(4, 32, act_order=True),
     "gptq v2 in 8 bits": gptq(8, 16, form="gptq_v2"),
     "compressed mxfp4": compressed_tensors("mxfp4-pack-quantized", **MXFP4),

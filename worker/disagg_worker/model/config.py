@@ -39,7 +39,10 @@ def read_config(folder: Path, max_length: int | None = None, overrides: Json | N
             _family(raw)  # refuses a model_type that transformers may not know
             raw = with_overrides(raw, unwrapped(overrides) if multimodal else overrides)
         family = _family(raw)
-        quantization = read_quantization(raw.get("quantization_config"), read_json(folder / MODELOPT_FILE))
+        described = raw.get("quantization_config") or raw.get(
+            "compression_config"
+        )  # compressed-tensors' old key
+        quantization = read_quantization(described, read_json(folder / MODELOPT_FILE))
         config = AutoConfig.for_model(**raw)  # for each family's defaults and older spellings
         config.standardize_rope_params()  # as its model does, which lets a top-level original length count
         max_length = _max_length(for_layer_type(config, FULL), max_length)

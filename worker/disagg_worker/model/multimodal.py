@@ -16,7 +16,7 @@ MULTIMODAL = {
 """Each `model_type` has the name that config.json gives under `architectures`."""
 
 OTHER_WEIGHTS = r"model\.(visual|vision_tower|audio_tower|multi_modal_projector|embed_vision|embed_audio)\..*"
-_OUTER_KEYS = ("dtype", "torch_dtype", "eos_token_id", "quantization_config")
+_OUTER_KEYS = ("dtype", "torch_dtype", "eos_token_id", "quantization_config", "compression_config")
 
 
 def is_multimodal(config: dict[str, Any]) -> bool:

@@ -6,14 +6,17 @@ from disagg_worker.model.runner import Runner
 from disagg_worker.plan import Biases, Ints, LogitsProcessors, Plan, SamplerSettings
 
 _COSTLIEST = SamplerSettings(temperature=1, top_p=0.5, logprobs=1)
+_MIDDLE_STEP = (
+    32  # tokens. A quantised head has other tiles for this many draws than for the fewest or the most.
+)
 
 
 def warm_up(runner: Runner, tokens: int, samples: int) -> None:
-    """Runs a decode, and then a step of this many tokens that makes this many draws of the costliest kind."""
+    """Runs short steps, and then one of this many tokens that makes this many draws of the costliest kind."""
     length = min(tokens, runner.model.max_length)
     whole, rest = divmod(tokens, length)
     prompts = ([rest] if rest else []) + [length] * whole
-    for counts in ([1], prompts[-runner.max_rows :]):
+    for counts in ([1], [min(length, _MIDDLE_STEP)], prompts[-runner.max_rows :]):
         plan = _trial(runner, np.array(counts, np.int64), samples)
         biases = Biases.of({0: 1})
         runner.run(plan, LogitsProcessors(biases=[(sample, biases) for sample in range(plan.samples.sum())]))

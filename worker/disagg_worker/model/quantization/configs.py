@@ -68,17 +68,21 @@ def _gptq(config: Json) -> Quantization:
         raise _refused(f"GPTQ in the format {form}")
 
     def scheme(settings: Json, target: str) -> Scheme:
+        group_size = _group_size(settings["group_size"])
         return Scheme(
             layout=layouts[form],
             code=_code("int", settings["bits"]),
-            group_size=_group_size(settings["group_size"]),
-            zero_points=True,
-            act_order=bool(settings.get("desc_act")),
+            group_size=group_size,
+            zero_points=not settings.get(
+                "sym"
+            ),  # some symmetric checkpoints store theirs in the other format
+            act_order=bool(settings.get("desc_act")) and group_size != WHOLE_ROW,
             targets=(target,),
         )
 
     dynamic = config.get("dynamic") or {}
     ignored = tuple(_regex(key[2:]) for key in dynamic if key.startswith("-:"))
+    ignored += _named(config, "modules_to_not_convert")
     changed = {
         key.removeprefix("+:"): changes for key, changes in dynamic.items() if not key.startswith("-:")
     }
@@ -147,9 +151,9 @@ def _regex(start: str) -> str:
 
 
 def _named(config: Json, *keys: str) -> tuple[str, ...]:
-    """An entry names a layer, or a module around it, by some of its path. A star stands for any text."""
-    entries = [entry for key in keys for entry in config.get(key) or ()]
-    return tuple(rf"(.*\.)?{'.*'.join(map(re.escape, entry.split('*')))}(\..*)?" for entry in entries)
+    """An entry names a layer, or a module around it, by a pattern for some of its path, or with stars."""
+    entries = [entry.strip(".").replace("*", ".*") for key in keys for entry in config.get(key) or ()]
+    return tuple(re.compile(rf"(.*\.)?{entry}(\..*)?").pattern for entry in entries)
 
 
 def _code(kind: str, bits: int) -> Code:

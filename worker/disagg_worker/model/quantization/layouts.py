@@ -122,8 +122,8 @@ class Reader:
             f"{self._layer}.qzeros", (self._groups, self._words(self._outputs)), torch.int32
         )
         scales = self._take(f"{self._layer}.scales", (self._groups, self._outputs), *_FLOATS).mT
-        zeros = self._codes(zero_words, self._outputs).mT
-        if self._scheme.layout == "gptq":  # its first format stores each one less
+        zeros = self._codes(zero_words, self._outputs).mT if self._scheme.zero_points else None
+        if zeros is not None and self._scheme.layout == "gptq":  # its first format stores each one less
             zeros = (zeros + 1) & (2**self._scheme.code.bits - 1)
         if (
             self._source.shape(f"{self._layer}.bias") is not None

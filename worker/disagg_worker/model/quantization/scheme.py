@@ -7,7 +7,7 @@ from typing import Literal
 from disagg_worker.kernels.quantized import WHOLE_ROW, Code
 
 Layout = Literal["unpacked", "compressed-tensors", "modelopt", "awq", "gptq", "gptq_v2", "gpt-oss"]
-EVERY_LINEAR = r"(?!lm_head$).*"
+EVERY_LINEAR = r".*(?<!lm_head)"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +45,5 @@ class Quantization:
 
 def _matches(patterns: tuple[str, ...], layer: str) -> bool:
     """A multimodal checkpoint's config names its layers in one of two longer ways."""
-    longer = (layer.replace("model.", "model.language_model.", 1), f"language_model.{layer}")
-    names = (layer, *longer) if layer.startswith("model.") else (layer,)
+    names = (layer, layer.replace("model.", "model.language_model.", 1), f"language_model.{layer}")
     return bool(patterns) and any(re.fullmatch("|".join(patterns), name) for name in names)
