@@ -8,7 +8,7 @@ from disagg_worker.kernels.reference.backend import ReferenceBackend
 from disagg_worker.kernels.triton.backend import TritonBackend
 from disagg_worker.model.graphs import CudaGraphs
 from tests.support.engine import Stepper, load
-from tests.support.models import Reference, prompt_of, write_family
+from tests.support.models import Reference, change_json, prompt_of, write_family
 
 BACKEND = TritonBackend(torch.cuda.get_device_properties().multi_processor_count)
 PROMPTS = [prompt_of(length) for length in (1, 9, 16, 17, 33, 64, 300)]
@@ -38,5 +38,6 @@ def test_the_whole_model_in_bfloat16_stays_near_float32(tiny, reference):
 @pytest.mark.parametrize("name", ["gpt-oss", "gemma 4 moe", "deepseek v3", "minimax m2", "qwen3-next"])
 def test_a_family_is_exact_under_graphs(tmp_path, name):
     folder = write_family(tmp_path, name)
+    change_json(folder / "config.json", swiglu_limit=7.0)  # transformers 5.17 has no other for gpt-oss
     outputs = Stepper(load(folder, BACKEND, device="cuda"), capture=CudaGraphs()).generate(PROMPTS, 24)
     Reference(folder).assert_all_exact(PROMPTS, outputs, 24)

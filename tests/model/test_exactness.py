@@ -24,7 +24,8 @@ def test_each_family_is_exact_alone_batched_and_cached(name, tmp_path, backend):
     for outputs in (batched, cached):
         if outputs != alone:  # they may part at a tie
             reference.assert_all_exact(prompts, outputs, 20)
-    assert stepper.scheduler.counters.cached_tokens >= 300
+    recomputed = 4 if model.config.recurrence else 1  # a state is kept from a little before a prompt's end
+    assert stepper.scheduler.counters.cached_tokens == sum(max(0, n - recomputed) // 16 * 16 for n in EDGES)
 
 
 def test_each_family_reads_the_same_to_a_process_whose_transformers_has_no_torch(tmp_path):

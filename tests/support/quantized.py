@@ -136,7 +136,7 @@ def awq(group_size):
 
 
 def gptq(bits, group_size, *, act_order=False, form="gptq", symmetric=False):
-    """A symmetric one stores its zero points in the second format, whichever it names, as some published do."""
+    """A symmetric one has its zero points in the second format, whichever it names, as some published do."""
 
     def spell(matrix):
         codes, zeros = matrix.unsigned()
