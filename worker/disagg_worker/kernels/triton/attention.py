@@ -24,6 +24,7 @@ _MERGE_FIELDS = tl.constexpr(len(Merges._fields))
 _MERGES = tl.constexpr(WorkList.MERGES.value)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _LOWEST_PEAK = tl.constexpr(-1e30)  # is finite, because a window may hide the whole first tile from a query
+_WIDE_FLOAT8_KEYS = 32  # widening a longer tile beside a prompt's queries would spill registers
 _MERGING_PROGRAMS = 16  # on each multiprocessor
 
 
@@ -48,7 +49,8 @@ def _attend(
     begin: tl.tensor,
     end: tl.tensor,
     last: tl.tensor,
-    scale: float,
+    key_scale: float | None,
+    SCALE: tl.constexpr,
     SIZE: tl.constexpr,
     SIZE_TILE: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -72,13 +74,14 @@ def _attend(
             blocks = tl.load(table + places // BLOCK)
             inside = columns < SIZE
         starts = cache + (blocks.to(tl.int64) * BLOCK_STRIDE + places % BLOCK * (SIZE + REST))[:, None]
-        keys = widened(tl.load(starts + columns, inside, 0), q.dtype)
+        at = starts + columns
+        keys = widened(tl.load(at, inside, 0), q.dtype)
         scores = tl.dot(q, tl.trans(keys), input_precision="ieee")
         if REST:
             rest = tl.arange(0, q_rest.shape[1])[None, :]
             rest_of_keys = tl.load(starts + SIZE + rest, (places < end)[:, None] & (rest < REST), 0)
             scores = tl.dot(q_rest, tl.trans(widened(rest_of_keys, q.dtype)), scores, input_precision="ieee")
-        scores *= scale
+        scores *= SCALE if key_scale is None else SCALE * key_scale
         if RAGGED:
             visible = places[None, :] <= last
             if WINDOW:
@@ -87,7 +90,7 @@ def _attend(
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp2(scores - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
-        values = keys if REST else widened(tl.load(starts + BLOCK * SIZE + columns, inside, 0), q.dtype)
+        values = keys if REST else widened(tl.load(at + BLOCK * SIZE, inside, 0), q.dtype)
         acc = tl.dot(weights.to(values.dtype), values, acc * decay[:, None], input_precision="ieee")
         total = total * decay + tl.sum(weights, 1)
         peak = new_peak
@@ -105,9 +108,10 @@ def _attention(
     work: tl.tensor,
     sinks: tl.tensor,
     table_stride: int,
-    scale: float,
-    value_scale: float,
+    key_scale: float | None,
+    value_scale: float | None,
     LIST: tl.constexpr,
+    SCALE: tl.constexpr,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
@@ -141,12 +145,13 @@ def _attention(
         vectors = token * HEADS + kv_head * GROUP + lines % GROUP
         numbers = vectors[:, None] * SIZE + columns
         inside = (token < tokens)[:, None] & (columns < SIZE)
-        queries = query + (first_token * HEADS + vectors[:, None]) * (SIZE + REST)
-        q = tl.load(queries + columns, inside, 0)
+        queries = query + first_token * HEADS * (SIZE + REST)
+        offsets = vectors[:, None] * (SIZE + REST)
+        q = tl.load(queries + (offsets + columns), inside, 0)
         q_rest = q
         if REST:
             rest = tl.arange(0, REST_TILE)[None, :]
-            q_rest = tl.load(queries + SIZE + rest, (token < tokens)[:, None] & (rest < REST), 0)
+            q_rest = tl.load(queries + offsets + SIZE + rest, (token < tokens)[:, None] & (rest < REST), 0)
         acc = tl.zeros((QUERIES, SIZE_TILE), tl.float32)
         peak = tl.full((QUERIES,), _LOWEST_PEAK, tl.float32)
         total = tl.zeros((QUERIES,), tl.float32)
@@ -158,15 +163,15 @@ def _attention(
             seen_by_all = tl.minimum(end_key, position // KEYS * KEYS)
             acc, peak, total = _attend(
                 q, q_rest, acc, peak, total, cache, table, first_key, seen_by_all, last,
-                scale, SIZE, SIZE_TILE, BLOCK, BLOCK_STRIDE, KEYS, REST, WINDOW, False,
+                key_scale, SCALE, SIZE, SIZE_TILE, BLOCK, BLOCK_STRIDE, KEYS, REST, WINDOW, False,
             )  # fmt: skip
             first_key = seen_by_all
         acc, peak, total = _attend(
             q, q_rest, acc, peak, total, cache, table, first_key, end_key, last,
-            scale, SIZE, SIZE_TILE, BLOCK, BLOCK_STRIDE, KEYS, REST, WINDOW, True,
+            key_scale, SCALE, SIZE, SIZE_TILE, BLOCK, BLOCK_STRIDE, KEYS, REST, WINDOW, True,
         )  # fmt: skip
 
-        acc *= (value_scale / total)[:, None]
+        acc /= (total if value_scale is None else total / value_scale)[:, None]
         partial = tl.load(piece + 6)
         if partial < 0:
             tl.store(out + first_token * HEADS * SIZE + numbers, acc.to(out.dtype.element_ty), inside)
@@ -227,7 +232,9 @@ def attend(
     tokens, heads, size = out.shape
     rest = query.shape[2] - size
     sinks = partials.log_totals if spec.sinks is None else spec.sinks
-    scales = math.log2(math.e) * spec.scale * spec.kv_scales.key, spec.kv_scales.value
+    is_float8 = cache.itemsize == 1
+    scales = spec.kv_scales if is_float8 else (None, None)
+    is_wide = part.work_list is WorkList.WIDE
     args = (
         query,
         out,
@@ -241,6 +248,7 @@ def attend(
     )
     options = {
         "LIST": part.work_list.value,
+        "SCALE": math.log2(math.e) * spec.scale,
         "HEADS": heads,
         "GROUP": heads // part.kv_heads,
         "SIZE": size,
@@ -249,12 +257,12 @@ def attend(
         "BLOCK_STRIDE": cache.stride(0),
         "HEAD_STRIDE": 0 if spec.latent else cache.stride(1),
         "QUERIES": part.tiles.queries,
-        "KEYS": part.tiles.keys,
+        "KEYS": min(part.tiles.keys, _WIDE_FLOAT8_KEYS) if is_float8 and is_wide else part.tiles.keys,
         "REST": rest,
         "REST_TILE": max(16, triton.next_power_of_2(rest)),
         "WINDOW": spec.window or 0,
         "SINKS": spec.sinks is not None,
-        "WIDE": part.work_list is WorkList.WIDE,
+        "WIDE": is_wide,
         "num_warps": part.tiles.warps,
         "num_stages": part.tiles.stages,
     }
