@@ -142,6 +142,7 @@ def compressed(**weights):
         ({"quant_method": "gptq", "bits": 4, "group_size": 12}, "a group of 12"),
         ({"quant_method": "gptq", "bits": 4, "group_size": 32, "checkpoint_format": "marlin"}, "marlin"),
         ({"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMV"}, "version gemv"),
+        ({"quant_method": "awq"}, "quantization_config has no group_size"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
         ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
         (compressed(num_bits=2), "int with 2 bits"),

@@ -31,7 +31,10 @@ def read_quantization(config: Json | None, modelopt_file: Json) -> Quantization 
     method = str(config.get("quant_method", "modelopt" if "quant_algo" in config else "unnamed")).lower()
     if method not in _METHODS:
         raise _refused(f"the method {method}", f"These are: {', '.join(_METHODS)}.")
-    return _METHODS[method](config)
+    try:
+        return _METHODS[method](config)
+    except KeyError as error:
+        raise WorkerError(Reason.INVALID_MODEL, f"quantization_config has no {error.args[0]}.") from error
 
 
 def _fp8(config: Json) -> Quantization:
