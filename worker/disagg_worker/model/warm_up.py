@@ -6,9 +6,8 @@ from disagg_worker.model.runner import Runner
 from disagg_worker.plan import Biases, Ints, LogitsProcessors, Plan, SamplerSettings
 
 _COSTLIEST = SamplerSettings(temperature=1, top_p=0.5, logprobs=1)
-_MIDDLE_STEP = (
-    32  # tokens. A quantised head has other tiles for this many draws than for the fewest or the most.
-)
+# A quantised head has other tiles for a step of this many tokens than for the fewest or the most.
+_MIDDLE_STEP = 32
 
 
 def warm_up(runner: Runner, tokens: int, samples: int) -> None:

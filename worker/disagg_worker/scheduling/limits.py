@@ -7,9 +7,8 @@ from disagg_core.wire import Failure
 from disagg_worker.scheduling.sequence import Generation, Sequence
 
 STEPS_IN_FLIGHT = 2
-_WINDOW_ROW_TOKENS = (
-    2048  # enough to keep a GPU busy. A longer row would only take more of the windows' pool.
-)
+# This many tokens keep a GPU busy. A longer row would only take more of the windows' pool.
+_WINDOW_ROW_TOKENS = 2048
 
 
 @dataclass(frozen=True, kw_only=True)

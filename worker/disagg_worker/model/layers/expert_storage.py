@@ -106,6 +106,5 @@ def as_stored(context: Context, name: str) -> Storage:
     shape = context.weights.shape(f"{name}.{Fused().down}")
     if shape is None:
         return Separate()
-    return Fused(
-        transposed=shape[1:] == (config.intermediate_size, hidden) != (hidden, config.intermediate_size)
-    )
+    is_square = config.intermediate_size == hidden
+    return Fused(transposed=not is_square and shape[1:] == (config.intermediate_size, hidden))

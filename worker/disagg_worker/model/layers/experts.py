@@ -48,9 +48,8 @@ class MixtureOfExperts:
         held = _held(context)
         stacks = (storage or as_stored(context, name)).take(context, name, held)
         correction = f"{name}.gate.e_score_correction_bias" if config.corrected else ""
-        adds_bias = (
-            config.bias and not held.columns.start
-        )  # of the ranks that share an expert, only the first
+        # Of the ranks that share an expert, only the first adds its bias.
+        adds_bias = config.bias and not held.columns.start
         self._backend = backend
         self._shard = context.shard
         self._activation = context.config.activation

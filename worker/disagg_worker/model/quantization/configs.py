@@ -76,9 +76,8 @@ def _gptq(config: Json) -> Quantization:
             layout=layouts[form],
             code=_code("int", settings["bits"]),
             group_size=group_size,
-            zero_points=not settings.get(
-                "sym"
-            ),  # some symmetric checkpoints store theirs in the other format
+            # Some symmetric checkpoints store their zero points in the other format.
+            zero_points=not settings.get("sym"),
             act_order=bool(settings.get("desc_act")) and group_size != WHOLE_ROW,
             targets=(target,),
         )
@@ -143,9 +142,9 @@ def _compressed_scheme(group: Json, form: str) -> Scheme:
 
 
 def _compressed_target(target: str) -> str:
-    return (
-        _regex(target[3:]) if target.startswith("re:") else ".*" if target == "Linear" else re.escape(target)
-    )
+    if target.startswith("re:"):
+        return _regex(target.removeprefix("re:"))
+    return ".*" if target == "Linear" else re.escape(target)
 
 
 def _regex(start: str) -> str:

@@ -125,9 +125,8 @@ class Reader:
         zeros = self._codes(zero_words, self._outputs).mT if self._scheme.zero_points else None
         if zeros is not None and self._scheme.layout == "gptq":  # its first format stores each one less
             zeros = (zeros + 1) & (2**self._scheme.code.bits - 1)
-        if (
-            self._source.shape(f"{self._layer}.bias") is not None
-        ):  # AutoGPTQ saves one even for a layer with none
+        # AutoGPTQ saves a bias even for a layer that has none.
+        if self._source.shape(f"{self._layer}.bias") is not None:
             self._source.raw(f"{self._layer}.bias")
         return self._stored(self._codes(words.mT, self._inputs), scales, zeros, f"{self._layer}.g_idx")
 

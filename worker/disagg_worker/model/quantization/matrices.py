@@ -63,9 +63,8 @@ def sorted_by_group(matrix: Quantized, groups: Tensor, columns: slice) -> Quanti
     scales = scaling.scales[:, of_run]
     zeros = None if scaling.zeros is None else scaling.zeros[:, of_run]
     midpoints = torch.full_like(scales, scaling.code.midpoint, dtype=torch.uint8)
-    codes = (midpoints if zeros is None else zeros).repeat_interleave(
-        size, dim=1
-    )  # the padding weighs nothing
+    # The padding holds each group's zero point, so it weighs nothing.
+    codes = (midpoints if zeros is None else zeros).repeat_interleave(size, dim=1)
     codes[:, places] = matrix.codes[:, columns][:, inputs]
     scaling = dataclasses.replace(scaling, group_size=size, scales=scales, zeros=zeros, order=order)
     return Quantized(codes, scaling, len(inputs), matrix.dtype)
