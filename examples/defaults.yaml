@@ -27,6 +27,7 @@ spec:
     resources: {}
     podTemplate: {}
     tensorParallel: 1
+    nodes: 1
     maxBatchSize: 256
     maxBatchTokens: null
     kvCache:
@@ -39,6 +40,7 @@ spec:
     resources: {}
     podTemplate: {}
     tensorParallel: 1
+    nodes: 1
     maxBatchSize: 256
     maxBatchTokens: null
     kvCache:
@@ -68,6 +70,7 @@ spec:
     drainSeconds: 60
     maxRestarts: null
     windowSeconds: 600
+    schedulingTimeoutSeconds: 300
     releaseWorkers: null
   targets: null
   autoscale: null

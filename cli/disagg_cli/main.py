@@ -30,6 +30,7 @@ from disagg_core.spec import MAX_WORKERS, Device, DisaggDeployment
 from disagg_operator.defaults import Defaults
 from disagg_operator.refusals import refusal
 from disagg_operator.render import children
+from disagg_operator.stateful_sets import first_groups
 
 app = typer.Typer(
     help="Serve language models with prefill and decode on separate workers.",
@@ -123,7 +124,7 @@ def render(
     for manifest in read_manifests(file):
         if problem := refusal(manifest.spec, manifest.metadata.namespace, defaults):
             fail(problem)
-        objects += children(manifest, defaults)
+        objects += children(manifest, defaults) + first_groups(manifest, defaults)
     unshared = json.loads(json.dumps(objects, default=str))  # or YAML would use anchors
     typer.echo(yaml.safe_dump_all(unshared, sort_keys=False), nl=False)
 

@@ -26,3 +26,8 @@ class ProgressDeadline:
 
     def expired(self, now: float) -> bool:
         return 0 < self.timeout <= self.silence(now)
+
+
+def ping_interval(peer_timeout: float) -> float:
+    """aiohttp pings after this much silence, and gives up after half as much again."""
+    return peer_timeout * 2 / 3

@@ -24,6 +24,8 @@ from disagg_core.spec import (
 )
 
 VARIABLE = "DISAGG_SETTINGS"
+KERNEL_CACHE = "DISAGG_KERNEL_CACHE"
+POD_NAME = "DISAGG_POD_NAME"
 ROUTER_PORT = 8000
 WORKER_PORT = 8100
 STATUS_PORT = 8101
@@ -32,12 +34,17 @@ DNS_CACHE_SECONDS = 35  # kubeadm's 30, and time for a router to ask again and l
 
 
 class Settings(Record):
-    name: str = Field(default_factory=socket.gethostname)
+    name: str = Field(default_factory=lambda: os.environ.get(POD_NAME) or socket.gethostname())
     host: str = "127.0.0.1"
     port: int
     peer_timeout: float
     stall_timeout: float
     drain_seconds: float
+
+    @property
+    def module(self) -> str:
+        """The module to run with these settings."""
+        return "disagg_router"
 
     @classmethod
     def from_environment(cls) -> Self:
@@ -62,6 +69,10 @@ class WorkerSettings(Settings):
     borrows: bool = False
     """Whether it may be given the other role's work. The targets come with each request."""
     ranks: int = 1
+    nodes: int = 1
+    """The number of pods that the ranks are spread over. They are named GROUP-0, GROUP-1 and so on."""
+    front_address: str = ""
+    """The host and port of a group's first pod. `{pod}` stands for its name."""
     status_port: int | None = None
     """Serves status and metrics too, and takes no orders, so that a NetworkPolicy can leave it open."""
     transfers: bool = True
@@ -69,13 +80,34 @@ class WorkerSettings(Settings):
     local_ranks: int = 1
     """How many ranks, of all workers, share this machine's memory, cores and GPUs."""
     local_index: int = 0
-    """This worker's first among them."""
+    """This pod's first among them."""
     last_words: str | None = None
     """A file that outlives the process, for its fault."""
 
     @property
     def decodes(self) -> bool:
         return self.role == "gen" or self.borrows
+
+    @property
+    def module(self) -> str:
+        """An image that knows no groups lacks their module, and so cannot serve as if it had one pod."""
+        return "disagg_worker.group" if self.nodes > 1 else "disagg_worker"
+
+    @property
+    def node(self) -> int:
+        """This pod's place in its group."""
+        return int(self.name.rpartition("-")[2]) if self.nodes > 1 else 0
+
+    @property
+    def front_url(self) -> str:
+        return f"http://{self.front_address.format(pod=self.pod_name(0))}"
+
+    def pod_name(self, node: int) -> str:
+        return f"{self.name.rpartition('-')[0]}-{node}" if self.nodes > 1 else self.name
+
+    def ranks_of(self, node: int) -> range:
+        count = self.ranks // self.nodes
+        return range(node * count, (node + 1) * count)
 
     @field_serializer("model", mode="wrap")
     def _without_unused_fields(self, model: Model, serialize: SerializerFunctionWrapHandler) -> Any:
@@ -129,8 +161,9 @@ def worker_settings(spec: Spec, role: Role, **placement: Any) -> WorkerSettings:
         speculative_tokens=spec.gen.speculative_tokens if role == "gen" else 0,
         borrows=spec.targets_in_force is not None,
         ranks=workers.tensor_parallel,
+        nodes=workers.nodes,
         **_deadlines(spec),
-        **{"device": spec.device, "local_ranks": workers.tensor_parallel} | placement,
+        **{"device": spec.device, "local_ranks": workers.ranks_in_a_pod} | placement,
     )
 
 

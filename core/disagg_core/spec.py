@@ -30,6 +30,7 @@ AUTOSCALE_BOUNDS = "autoscale.minWorkers must not exceed autoscale.maxWorkers"
 AUTOSCALE_NEEDS_A_PAIR = (
     "without router.localPrefillFallback, a GEN needs a CTX: raise autoscale.maxWorkers to 2"
 )
+NODES_SHARE_RANKS = "tensorParallel counts the ranks of all nodes, so it must be a multiple of nodes"
 TENANTS_DIFFER = "each tenant needs a name of its own"
 MAX_DRAFT_TOKENS = 32
 MAX_PRIORITY = 1000
@@ -157,7 +158,7 @@ class KVCache(Section):
 
 class Pods(Section):
     replicas: Count | None = None
-    """How many pods. Unset: starts at 1, and an autoscaler may own it."""
+    """How many routers or workers. Unset: starts at 1, and an autoscaler may own it."""
     resources: dict[str, Any] = Field(default_factory=dict)
     """The container's requests and limits."""
     pod_template: dict[str, Any] = Field(default_factory=dict)
@@ -166,7 +167,9 @@ class Pods(Section):
 
 class Workers(Pods):
     tensor_parallel: Annotated[int, Field(ge=1, le=64)] = 1
-    """How many ranks share the model in one pod. It is also the pod's nvidia.com/gpu."""
+    """How many ranks share a worker's model. Each takes one nvidia.com/gpu."""
+    nodes: Annotated[int, Field(ge=1, le=64)] = 1
+    """How many pods make one worker. Its ranks are spread evenly over them."""
     max_batch_size: Annotated[int, Field(ge=1, le=4096)] = 256
     """The most requests that a worker holds blocks for. It holds no more than maxBatchTokens either."""
     max_batch_tokens: Size | None = None
@@ -175,6 +178,16 @@ class Workers(Pods):
     """The pool of KV blocks."""
     rollout: Literal["Surge", "InPlace"] = "Surge"
     """Surge starts a new pod before an old one goes. InPlace does the reverse, and needs no spare GPU."""
+
+    @model_validator(mode="after")
+    def _ranks_spread_evenly(self) -> Self:
+        if self.tensor_parallel % self.nodes:
+            raise ValueError(NODES_SHARE_RANKS)
+        return self
+
+    @property
+    def ranks_in_a_pod(self) -> int:
+        return self.tensor_parallel // self.nodes
 
 
 class Decoders(Workers):
@@ -247,6 +260,8 @@ class Recovery(Section):
     """How many crashes and stalls each role may have within the window. Unset: 3 for each of its replicas."""
     window_seconds: Timeout = 600
     """How long a crash or a stall counts."""
+    scheduling_timeout_seconds: Timeout = 300
+    """How long some pods of a worker may hold their nodes while its others have none."""
     release_workers: bool | None = None
     """Remove the workers once the deployment has failed or succeeded. Unset: true with a fill gate."""
 

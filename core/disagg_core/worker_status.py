@@ -1,6 +1,7 @@
 """What a worker says about itself, at its `/status` and to each heartbeat."""
 
 import hashlib
+from collections.abc import Sequence
 from datetime import datetime
 from enum import StrEnum
 from typing import Literal
@@ -13,6 +14,7 @@ from disagg_core.spec import Role
 
 State = Literal["Loading", "Serving", "Draining", "Stalled", "Failed"]
 DOWN: tuple[State, ...] = ("Stalled", "Failed")
+LINK_CLOSED = "It closed its link to the worker's first pod."
 
 # What `Identity.tokenizer` is a hash of. One more name would change the fingerprint of every model that has
 # such a file, so this list is frozen.
@@ -42,6 +44,13 @@ class Fault(Record):
 
     def about(self, worker: str | None) -> str:
         return f"{worker}: {self.message}" if worker and not self.message.startswith(worker) else self.message
+
+    def of_pod(self, pod: str) -> "Fault":
+        """Returns this fault as that of one pod in a group, whose name then opens the message."""
+        return self if self.is_of_pod(pod) else Fault(reason=self.reason, message=f"{pod}: {self.message}")
+
+    def is_of_pod(self, pod: str) -> bool:
+        return self.message.startswith(f"{pod}: ")
 
 
 class Blocks(Record):
@@ -125,6 +134,19 @@ class Progress(Record):
     activity: str
     done: int = 0
     total: int = 0
+
+
+class Stage(Record):
+    name: str
+    seconds: float
+
+
+class Start(Record):
+    """How a worker's start went, from its first process until it served."""
+
+    time: datetime
+    """When it began to serve."""
+    stages: list[Stage]
 
 
 class Quarantine(Record):
@@ -248,6 +270,7 @@ class _Description(Record):
     fingerprint: str | None = None
     model: LoadedModel | None = None
     progress: Progress | None = None
+    start: Start | None = None
     backend: str | None = None
     backend_note: str | None = None
     """The native kernels' instruction set, or why a CPU serves without them."""
@@ -255,8 +278,11 @@ class _Description(Record):
     """These are plain strings, since a later release may list some that this one does not know."""
     transport: wire.Transport = wire.Transport()
     ranks: int = 1
+    nodes: int = 1
     engine_pids: list[int] = []
-    """By rank."""
+    """Those of the first pod, by rank."""
+    unreachable: list[str] = []
+    """The incarnations of the CTX workers that do not answer this GEN."""
     max_batch_size: int
     max_batch_tokens: int | None = None
     kv_bytes_per_token: int | None = None
@@ -286,6 +312,14 @@ def mismatches(workers: list[WorkerStatus]) -> list[str]:
         for gen in loaded
         if gen.role == "gen" and all(_differences(gen, ctx) for ctx in contexts)
         for ctx in contexts
+    ]
+
+
+def cut_links(workers: Sequence[WorkerStatus]) -> list[str]:
+    """Describes each pair in which GEN gets no answer from a CTX that does answer the caller."""
+    names = {worker.incarnation: worker.name for worker in workers}
+    return [
+        f"{gen.name} cannot reach {names[ctx]}." for gen in workers for ctx in gen.unreachable if ctx in names
     ]
 
 

@@ -23,6 +23,7 @@ RESOURCES = {
     "PodDisruptionBudget": ("policy", "v1", "poddisruptionbudgets"),
     "Secret": ("", "v1", "secrets"),
     "Service": ("", "v1", "services"),
+    "StatefulSet": ("apps", "v1", "statefulsets"),
 }
 
 

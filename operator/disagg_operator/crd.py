@@ -29,6 +29,7 @@ _SPEC_RULES = {
         " || self.?router.?localPrefillFallback.orValue(true)"
     ),
 }
+_NODES_RULE = "self.?tensorParallel.orValue(1) % self.?nodes.orValue(1) == 0"
 _COLUMNS = [
     ("Phase", "string", ".status.phase", 0),
     ("CTX", "string", ".status.ctx.summary", 0),
@@ -51,6 +52,8 @@ def definition() -> Json:
         "x-kubernetes-list-map-keys": ["type"],
     }
     fields = _schema(spec.Spec, defaults=True) | _rules(_SPEC_RULES)
+    for role in spec.ROLES:
+        fields["properties"][role] |= _rules({spec.NODES_SHARE_RANKS: _NODES_RULE})
     # The API server then refuses a name that comes twice, and merges tenants by name.
     fields["properties"]["router"]["properties"]["tenants"] |= {
         "x-kubernetes-list-type": "map",

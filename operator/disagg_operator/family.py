@@ -6,10 +6,14 @@ from disagg_core.spec import KIND
 from disagg_core.worker_status import Fault
 from disagg_operator import labels
 from disagg_operator.api import MANAGER, Api, ApiError
+from disagg_operator.groups import Group, find_groups
+from disagg_operator.pods import is_leaving, name_of
+from disagg_operator.regroup import Regrouping
 from disagg_operator.render import digest
 from disagg_operator.rollover import paused_until_safe
 
-KINDS = frozenset({"Deployment", "NetworkPolicy", "Pod", "PodDisruptionBudget", "Service"})
+KINDS = frozenset({"Deployment", "NetworkPolicy", "Pod", "PodDisruptionBudget", "Service", "StatefulSet"})
+_CONTROLLERS = {"Deployment", "StatefulSet"}
 _Key = tuple[str, str]
 # An unknown field, or a value that its type cannot hold, comes back as a 500.
 _UNREADABLE = ("failed to create typed patch object", "failed to convert new object")
@@ -29,6 +33,11 @@ class Family:
     def deployments(self) -> list[Json]:
         return [child for child in self._children.values() if child["kind"] == "Deployment"]
 
+    @property
+    def groups(self) -> list[Group]:
+        stateful_sets = [child for child in self._children.values() if child["kind"] == "StatefulSet"]
+        return find_groups(stateful_sets, self.pods)
+
     def has_seen(self, thing: Json) -> bool:
         known = self._children.get(_key(thing))
         return (
@@ -40,20 +49,22 @@ class Family:
         of_components = f"{selector},{labels.COMPONENT} in (ctx,gen,router)"
         for kind in kinds & KINDS - {"Pod"}:
             found = await self._api.list(
-                kind, labelSelector=of_components if kind == "Deployment" else selector
+                kind, labelSelector=of_components if kind in _CONTROLLERS else selector
             )
             others = {key: child for key, child in self._children.items() if child["kind"] != kind}
             self._children = others | {_key(child): child for child in found}
         # After the Deployments: a rollout that they call finished then has no pod that is not listed.
-        if kinds & {"Pod", "Deployment"}:
+        if kinds & {"Pod", *_CONTROLLERS}:
             self.pods = await self._api.list("Pod", labelSelector=of_components)
 
-    async def converge(self, owner: Json, generation: int, wanted: list[Json]) -> Fault | None:
+    async def converge(
+        self, owner: Json, generation: int, wanted: list[Json], regrouping: Regrouping
+    ) -> Fault | None:
         """Writes only what has changed, on either side. Stops at the first child that is refused."""
-        for key in self._children.keys() - set(map(_key, wanted)):
-            if _owned(self._children[key], owner["uid"]):
-                await self._api.delete(self._children[key])
-            del self._children[key]
+        wanted = wanted + regrouping.applied
+        for key in self._children.keys() - set(map(_key, wanted + regrouping.kept)):
+            await self.remove(self._children[key], owner["uid"])
+        self._refused = {key: self._refused[key] for key in map(_key, wanted) if key in self._refused}
         for child in wanted:
             child["metadata"]["ownerReferences"] = [owner]
             attempt = f"{generation}/{digest(child)}"
@@ -64,7 +75,24 @@ class Family:
                     self._refused[_key(child)] = attempt, fault
             if fault:
                 return fault
+        for child in regrouping.retired:
+            await self.remove(child, owner["uid"])
+        for child, replicas in regrouping.shrunk:
+            self._children[_key(child)] = await self._hold_replicas(child, replicas)
         return None
+
+    async def remove(self, child: Json, owner: str) -> None:
+        if _owned(child, owner) and not is_leaving(child):
+            await self._api.delete(child)
+        self._children.pop(_key(child), None)
+        self._applied.pop(_key(child), None)
+
+    async def _hold_replicas(self, deployment: Json, replicas: int) -> Json:
+        """Sets this one field, under another manager than the rest has."""
+        held = {"metadata": {"name": name_of(deployment)}, "spec": {"replicas": replicas}}
+        return await self._api.apply(
+            {"apiVersion": "apps/v1", "kind": "Deployment"} | held, "disagg-handover"
+        )
 
     async def _apply(self, child: Json, owner: str) -> Fault | None:
         key = kind, name = _key(child)
@@ -80,8 +108,7 @@ class Family:
         try:
             if actual and "replicas" not in child["spec"] and _we_set_replicas(actual):
                 # A field that its last owner lets go of is reset, which would scale a loaded role to 1.
-                held = {"metadata": {"name": name}, "spec": {"replicas": actual["spec"]["replicas"]}}
-                await self._api.apply(child | held, "disagg-handover")
+                await self._hold_replicas(actual, actual["spec"]["replicas"])
             actual = self._children[key] = await self._api.apply(child)
         except ApiError as error:
             return refused(kind, name, error)

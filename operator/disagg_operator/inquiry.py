@@ -13,18 +13,20 @@ from disagg_core.settings import ROUTER_PORT, STATUS_PORT
 from disagg_core.worker_status import WorkerStatus
 from disagg_operator import labels
 from disagg_operator.api import Api
+from disagg_operator.groups import Group
 from disagg_operator.observe import Reports, is_being_set_up, last_exit, running
 from disagg_operator.pod_setup import is_set_up
+from disagg_operator.pods import has_front
 
 _KILLED = 137
 _EVENTS_SECONDS = 10  # the API server goes through all of a namespace's Events for each list
 
 
-async def inquire(api: Api, session: aiohttp.ClientSession, pods: list[Json], known: Reports) -> Reports:
+async def inquire(
+    api: Api, session: aiohttp.ClientSession, pods: list[Json], groups: list[Group], known: Reports
+) -> Reports:
     """`known` is what the last inquiry found."""
-    workers = {
-        run: pod for pod in pods if (run := running(pod)) and labels.WORKER in pod["metadata"]["labels"]
-    }
+    workers = {run: pod for pod in pods if (run := running(pod)) and has_front(pod)}
     answers = await asyncio.gather(*(_ask(session, pod) for pod in workers.values()))
     statuses = dict(zip(workers, answers, strict=True))
     incarnations = {run: known.incarnations[run] for run in workers if run in known.incarnations}
@@ -35,6 +37,7 @@ async def inquire(api: Api, session: aiohttp.ClientSession, pods: list[Json], kn
             verdict = known.failed_liveness.get(run := ended["containerID"])
             failed_liveness[run] = await _failed_liveness(api, pod, ended) if verdict is None else verdict
     new = {pod["metadata"]["name"]: pod for pod in pods if is_being_set_up(pod)}
+    new |= {group.name: group.stateful_set for group in groups if len(group.pods) < len(group.pod_names)}
     events, read = known.setup_events, known.setup_events_time
     if new and time.monotonic() - read > _EVENTS_SECONDS:
         unsure = {name: pod for name, pod in new.items() if not is_set_up(events.get(name, []))}

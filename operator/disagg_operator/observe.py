@@ -2,20 +2,28 @@
 
 import math
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
 
 from pydantic import ValidationError
 
 from disagg_core import process
 from disagg_core.errors import Reason
 from disagg_core.record import Json
+from disagg_core.spec import Role
+from disagg_core.supervision.groups import as_one
 from disagg_core.supervision.observation import Ending, Observation, Replica
 from disagg_core.worker_status import Fault, WorkerStatus
 from disagg_operator import labels
+from disagg_operator.groups import Group
+from disagg_operator.lost_nodes import lost_node
 from disagg_operator.lost_pods import lost_pod
 from disagg_operator.pod_setup import setup_fault
+from disagg_operator.pods import component_of, condition, has_front, name_of
 from disagg_operator.rollover import is_rolling, revision
+from disagg_operator.stateful_sets import WantedGroups
 
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 _BACK_OFF = re.compile(r'^Back-off pulling image "[^"]*"(: ErrImagePull: )?')
@@ -33,7 +41,7 @@ class Reports:
     incarnations: Mapping[str, str] = field(default_factory=dict)
     failed_liveness: Mapping[str, bool] = field(default_factory=dict)
     setup_events: Mapping[str, list[Json]] = field(default_factory=dict)
-    """Of pods that are being set up, by name."""
+    """Of pods that are being set up, and of groups that lack some, by name."""
     setup_events_time: float = -math.inf
 
 
@@ -45,25 +53,32 @@ def observe(
     pods: list[Json],
     reports: Reports,
     fault: Fault | None,
+    groups: Sequence[Group] = (),
+    wanted_groups: Iterable[WantedGroups] = (),
 ) -> Observation:
     """A pod's revision is held to the `wanted` children, since a Deployment may not have been applied yet."""
-    by_component = {_component(deployment): deployment for deployment in deployments}
+    counts: dict[Any, int] = Counter(group.role for group in groups)
+    counts = {**counts, **{component_of(each): each["spec"]["replicas"] for each in deployments}}
     revisions = {
-        _component(child): revision(child["spec"]["template"])
+        component_of(child): revision(child["spec"]["template"])
         for child in wanted
         if child["kind"] == "Deployment"
     }
-    lost = [lost_pod(pod) for pod in pods if revision(pod) == revisions.get(_component(pod))]
+    for each in wanted_groups:
+        counts[each.role] = each.count
+        revisions[each.role] = revision(each.template)
+    lost = [lost_pod(pod) for pod in pods if revision(pod) == revisions.get(component_of(pod))]
     pods = [pod for pod in pods if not _is_remnant(pod)]
-    outdated = {pod["metadata"]["name"] for pod in pods if revision(pod) != revisions.get(_component(pod))}
+    outdated = {pod["metadata"]["name"] for pod in pods if revision(pod) != revisions.get(component_of(pod))}
+    by_name = {name_of(pod): _replica(pod, name_of(pod) not in outdated, reports) for pod in pods}
+    whole = [_group(group, by_name, group.revision == revisions.get(group.role), reports) for group in groups]
+    in_groups = {name for group in groups for name in group.pod_names}
+    replicas = [_alone(pod, by_name[name_of(pod)]) for pod in pods if name_of(pod) not in in_groups]
     return Observation(
         generation=generation,
         url=url,
-        wanted={name: deployment["spec"]["replicas"] for name, deployment in by_component.items()},  # type: ignore[misc]
-        replicas=sorted(
-            (_replica(pod, pod["metadata"]["name"] not in outdated, reports) for pod in pods),
-            key=lambda replica: replica.name,
-        ),
+        wanted=counts,
+        replicas=sorted(replicas + whole, key=lambda replica: replica.name),
         lost=list(filter(None, lost)),
         rolling=bool(outdated) or any(map(is_rolling, deployments)),
         fault=fault or next(filter(None, map(_cannot_create_pods, deployments)), None),
@@ -71,7 +86,7 @@ def observe(
 
 
 def container(pod: Json) -> Json:
-    name = labels.container_name(_component(pod))
+    name = labels.container_name(component_of(pod))
     return next((each for each in pod["status"].get("containerStatuses", ()) if each["name"] == name), {})
 
 
@@ -105,15 +120,42 @@ def _replica(pod: Json, up_to_date: bool, reports: Reports) -> Replica:
     run, ended, leaving = running(pod), last_exit(pod), "deletionTimestamp" in pod["metadata"]
     return Replica(
         name=pod["metadata"]["name"],
-        component=_component(pod),  # type: ignore[arg-type]
+        component=component_of(pod),  # type: ignore[arg-type]
         run=run,
-        ready=not leaving and _condition(pod, "Ready").get("status") == "True",
+        ready=not leaving and condition(pod, "Ready").get("status") == "True",
         current=up_to_date and not leaving,
         status=reports.statuses.get(run or ""),
         incarnation=reports.incarnations.get(run or ""),
         waiting=_cannot_start(pod) or setup_fault(reports.setup_events.get(pod["metadata"]["name"], [])),
-        ended=Ending(ended["containerID"], _cause(ended, _component(pod), reports)) if ended else None,
+        ended=Ending(ended["containerID"], _cause(ended, component_of(pod), reports)) if ended else None,
+        lost_node=lost_node(pod),
     )
+
+
+def _alone(pod: Json, replica: Replica) -> Replica:
+    """A pod that has outlived its group is on its way out. A follower goes when its front does."""
+    if labels.GROUP not in pod["metadata"]["labels"]:
+        return replica
+    return replace(replica, current=False, ready=False, run=replica.run if has_front(pod) else None)
+
+
+def _group(group: Group, by_name: Mapping[str, Replica], up_to_date: bool, reports: Reports) -> Replica:
+    refusal = setup_fault(reports.setup_events.get(group.name, []))
+    if group.resting:
+        refusal = Fault(reason=Reason.UNSCHEDULABLE, message=group.resting)
+    role = cast(Role, group.role)
+    first, *followers = (
+        by_name.get(name) or Replica(name=name, component=role, current=up_to_date, waiting=refusal)
+        for name in group.pod_names
+    )
+    replica = as_one(group.stateful_set["metadata"]["uid"], first, followers)
+    if (waiting := replica.waiting) and group.half_placed_since:
+        problem = (
+            f"{waiting.message} Its worker is half scheduled, with nodes for {len(group.placed)} of "
+            f"{len(group.pod_names)} pods, which it lets go after spec.recovery.schedulingTimeoutSeconds."
+        )
+        replica = replace(replica, waiting=Fault(reason=waiting.reason, message=problem))
+    return replica
 
 
 def _cause(ended: Json, component: str, reports: Reports) -> Fault:
@@ -135,10 +177,10 @@ def _cause(ended: Json, component: str, reports: Reports) -> Fault:
 
 
 def _cannot_start(pod: Json) -> Fault | None:
-    scheduled, status = _condition(pod, "PodScheduled"), pod["status"]
+    scheduled, status = condition(pod, "PodScheduled"), pod["status"]
     if scheduled.get("reason") == "Unschedulable":
         cause = scheduled.get("message", "No node fits").rstrip(".")
-        remedy = f"Make room for it, or lower what spec.{_component(pod)} asks for."
+        remedy = f"Make room for it, or lower what spec.{component_of(pod)} asks for."
         if "persistentvolumeclaim" in cause.lower():
             remedy = "Check the claim that spec.model.claimName or the podTemplate names."
         return Fault(reason=Reason.UNSCHEDULABLE, message=f"{cause}. {remedy}")
@@ -168,17 +210,9 @@ def _secret_remedy(message: str) -> str:
 
 def _cannot_create_pods(deployment: Json) -> Fault | None:
     """Such as for a quota, or a pod security policy."""
-    failure = _condition(deployment, "ReplicaFailure")
+    failure = condition(deployment, "ReplicaFailure")
     if failure.get("status") != "True":
         return None
     return Fault(
         reason=Reason.POD_NOT_STARTED, message=f"{deployment['metadata']['name']}: {failure.get('message')}"
     )
-
-
-def _component(thing: Json) -> str:
-    return str(thing["metadata"]["labels"][labels.COMPONENT])
-
-
-def _condition(thing: Json, kind: str) -> Json:
-    return next((each for each in thing.get("status", {}).get("conditions", ()) if each["type"] == kind), {})

@@ -5,6 +5,8 @@ import math
 from disagg_core import credentials
 from disagg_core.record import Json
 from disagg_core.settings import (
+    KERNEL_CACHE,
+    POD_NAME,
     ROUTER_PORT,
     STATUS_PORT,
     WORKER_PORT,
@@ -21,6 +23,7 @@ from disagg_operator.resources import GPU, asks_for_own_gpu
 
 _USER = 65532  # as in the Dockerfile
 _OTHER_CACHE_VARIABLES = ("HF_HOME", "HUGGINGFACE_HUB_CACHE")  # which HF_HUB_CACHE would overrule
+_KERNEL_CACHES = ("TRITON_CACHE_DIR", "XDG_CACHE_HOME")  # which ours would overrule
 _KEYS_FOLDER = "/etc/disagg/keys"
 _PROBE_SECONDS = 2
 _UNPUBLISH_SECONDS = 5  # for every node to stop sending connections to a router that leaves
@@ -45,7 +48,7 @@ def router_template(name: str, spec: Spec, defaults: Defaults) -> Json:
     if secrets:
         container["volumeMounts"].append({"name": "disagg-keys", "mountPath": _KEYS_FOLDER, "readOnly": True})
         volumes.append({"name": "disagg-keys", "projected": {"sources": secrets}})
-    return {"spec": _pod(spec, defaults, container, volumes) | defaults.router_pod}
+    return {"spec": _pod(spec, defaults, container, volumes) | _apart(name, "router") | defaults.router_pod}
 
 
 def _key_secrets(spec: Spec) -> list[Json]:
@@ -66,7 +69,10 @@ def _key_secrets(spec: Spec) -> list[Json]:
 
 
 def worker_template(name: str, role: Role, spec: Spec, defaults: Defaults) -> Json:
-    device, model, ranks = spec.device or defaults.device, spec.model, spec.workers(role).tensor_parallel
+    device = spec.device or defaults.device
+    model = spec.model
+    pods = spec.workers(role)
+    ranks = pods.ranks_in_a_pod
     settings = worker_settings(
         spec,
         role,
@@ -75,12 +81,14 @@ def worker_template(name: str, role: Role, spec: Spec, defaults: Defaults) -> Js
         status_port=STATUS_PORT,
         device=device,
         last_words="/dev/termination-log",
+        front_address=f"{{pod}}.{labels.workers_name(name)}:{WORKER_PORT}" if pods.nodes > 1 else "",
     )
     container = _container(
         name, labels.WORKER_CONTAINER, spec.image or defaults.worker_image, defaults, settings
     )
     container["ports"].append({"name": "status", "containerPort": STATUS_PORT})
-    pods = spec.workers(role)
+    if pods.nodes > 1:  # with hostNetwork, the host's name is not the pod's
+        container["env"].append({"name": POD_NAME, "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}})
     theirs = next(
         (each for each in containers_of(pods.pod_template) if each.get("name") == container["name"]), {}
     )
@@ -88,20 +96,32 @@ def worker_template(name: str, role: Role, spec: Spec, defaults: Defaults) -> Js
     container["resources"] = {"limits": {GPU: ranks}} if device == "cuda" and not has_own_gpu else {}
     if not any(variable.get("name") in _OTHER_CACHE_VARIABLES for variable in items_of(theirs, "env")):
         container["env"].append({"name": "HF_HUB_CACHE", "value": "/models"})
+    if model.claim_name and not any(each.get("name") in _KERNEL_CACHES for each in items_of(theirs, "env")):
+        container["env"].append({"name": KERNEL_CACHE, "value": "/models/.kernels"})
     if model.token_secret_ref:
         container["env"].append(_from_secret("HF_TOKEN", model.token_secret_ref))
     claim = {"persistentVolumeClaim": {"claimName": model.claim_name}}
     volumes: dict[tuple[str, str], Json] = {
         ("models", "/models"): claim if model.claim_name else {"emptyDir": {}}
     }
-    if ranks > 1:  # NCCL outgrows a container's 64 MiB
+    if pods.tensor_parallel > 1:  # NCCL outgrows a container's 64 MiB
         volumes["shm", "/dev/shm"] = {"emptyDir": {"medium": "Memory", "sizeLimit": f"{ranks}Gi"}}
     container["volumeMounts"] += [{"name": volume, "mountPath": path} for volume, path in volumes]
     sources = [{"name": volume, **source} for (volume, _), source in volumes.items()]
     return {
         "metadata": {"annotations": {labels.RETRY: str(spec.retry)}},
-        "spec": _pod(spec, defaults, container, sources) | defaults.worker_pod,
+        "spec": _pod(spec, defaults, container, sources) | _apart(name, role) | defaults.worker_pod,
     }
+
+
+def _apart(name: str, component: str) -> Json:
+    """A spread constraint would replace the cluster's own, which also spread over zones."""
+    term = {
+        "topologyKey": "kubernetes.io/hostname",
+        "labelSelector": {"matchLabels": labels.of_component(name, component)},
+    }
+    preferred = [{"weight": 100, "podAffinityTerm": term}]
+    return {"affinity": {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}}}
 
 
 def _from_secret(variable: str, secret: SecretRef) -> Json:
@@ -119,7 +139,7 @@ def _container(deployment: str, name: str, image: str, defaults: Defaults, setti
         "name": name,
         "image": image,
         "imagePullPolicy": defaults.pull_policy,
-        "command": ["python", "-m", f"disagg_{name}"],
+        "command": ["python", "-m", settings.module],
         "env": [
             *({"name": key, "value": value} for key, value in settings.to_environment().items()),
             _from_secret(credentials.WORKER_TOKEN, token),

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
+import math
 import time
 from datetime import UTC, datetime
 
@@ -11,20 +12,25 @@ import aiohttp
 
 from disagg_core.manifest import ManifestError, parse
 from disagg_core.record import Json
-from disagg_core.spec import KIND
-from disagg_core.supervision.observation import Observation
+from disagg_core.spec import KIND, Role
+from disagg_core.supervision.observation import Observation, Replica
 from disagg_core.supervision.policy import GRACE_SECONDS, Decision, decide, refuse, releases
 from disagg_core.supervision.status import Status
 from disagg_core.worker_status import Fault
+from disagg_operator import labels
 from disagg_operator.api import CALL_FAILED, Api, ApiError
 from disagg_operator.defaults import Defaults
 from disagg_operator.events import kubernetes_event
 from disagg_operator.family import KINDS, Family
 from disagg_operator.inquiry import ask_routers, inquire
+from disagg_operator.lost_nodes import is_stranded
 from disagg_operator.observe import Reports, observe
+from disagg_operator.pods import name_of
 from disagg_operator.refusals import refusal
+from disagg_operator.regroup import Regrouper
 from disagg_operator.render import children, service_url
 from disagg_operator.scaled import as_scaled
+from disagg_operator.stateful_sets import WantedGroups, wanted_groups
 from disagg_operator.token import Token
 
 log = logging.getLogger(__name__)
@@ -82,7 +88,11 @@ class Reconciler:
                     failures, self.errors = failures + 1, self.errors + 1
             await asyncio.sleep(max(0.2, self._written + _TURN_SECONDS - time.monotonic()))
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._stale.wait(), _TURN_SECONDS / 2 if self._family.pods else None)
+                await asyncio.wait_for(self._stale.wait(), _TURN_SECONDS / 2 if self._has_workloads else None)
+
+    @property
+    def _has_workloads(self) -> bool:
+        return bool(self._family.pods or self._family.groups)
 
     @property
     def _title(self) -> str:
@@ -111,7 +121,7 @@ class Reconciler:
             if problem := refusal(manifest.spec, self._api.namespace, self._defaults):
                 raise ManifestError(problem)
         except ManifestError as error:
-            seen = await self._observe(self._family.deployments, None)
+            seen = await self._observe(self._family.deployments, {}, None)
             await self._record(refuse(seen, before, datetime.now(UTC), str(error)), before)
             return
         released = releases(manifest.spec, before, generation)
@@ -119,27 +129,52 @@ class Reconciler:
         owner |= {"uid": resource["metadata"]["uid"], "blockOwnerDeletion": True}
         fault = await self._token.ensure(owner)
         rendered, scaled = as_scaled(manifest, before, generation)
-        wanted = children(rendered, self._defaults, token=self._token.value, released=released, scaled=scaled)
-        seen = await self._observe(wanted, fault or await self._family.converge(owner, generation, wanted))
+        family = self._family
+        token = self._token.value
+        wanted = children(
+            rendered,
+            self._defaults,
+            token=token,
+            released=released,
+            scaled=scaled,
+            has_groups=any(labels.GROUP in pod["metadata"]["labels"] for pod in family.pods),
+        )
+        groups = {} if released else wanted_groups(rendered, self._defaults, token=token, scaled=scaled)
+        salt = resource["metadata"]["resourceVersion"]
+        regrouper = Regrouper(manifest.spec, family.groups, family.deployments, datetime.now(UTC), salt)
+        fault = fault or await family.converge(owner, generation, wanted, regrouper.decide(groups, wanted))
+        seen = await self._observe(wanted, groups, fault)
         if manifest.spec.autoscale:
             seen = dataclasses.replace(seen, traffic=await ask_routers(self._session, self._family.pods))
         decision = decide(manifest.spec, seen, before, datetime.now(UTC))
         await self._record(decision, before)
-        blamed = {charge.replica.name for charge in decision.restarts if charge.replica.run}
-        await self._end_pods(_unresponsive_workers(seen) if released else blamed)
+        blamed = [charge.replica for charge in decision.restarts if charge.replica.run]
+        await self._end(_unresponsive_workers(seen) if released else blamed)
 
-    async def _end_pods(self, names: set[str]) -> None:
+    async def _end(self, replicas: list[Replica]) -> None:
+        """A group goes before its pods do, or Kubernetes would make them again."""
+        names = {name for replica in replicas for name in (replica.name, *replica.followers)}
+        for group in self._family.groups:
+            if group.pod_names[0] in names:
+                self.wake("StatefulSet")
+                await self._family.remove(group.stateful_set, self._resource["metadata"]["uid"])
         for pod in self._family.pods:
-            metadata = pod["metadata"]
-            if metadata["name"] in names and metadata.get("deletionGracePeriodSeconds") != GRACE_SECONDS:
+            is_stuck = is_stranded(pod, datetime.now(UTC))
+            grace = 0 if is_stuck else GRACE_SECONDS
+            given = pod["metadata"].get("deletionGracePeriodSeconds", math.inf)
+            if (is_stuck or name_of(pod) in names) and grace < given:
                 self.wake("Pod")
-                await self._api.delete(pod, gracePeriodSeconds=GRACE_SECONDS)
+                await self._api.delete(pod, gracePeriodSeconds=grace)
 
-    async def _observe(self, wanted: list[Json], fault: Fault | None) -> Observation:
-        pods, generation = self._family.pods, self._resource["metadata"]["generation"]
-        self._reports = await inquire(self._api, self._session, pods, self._reports)
+    async def _observe(
+        self, wanted: list[Json], groups: dict[Role, WantedGroups], fault: Fault | None
+    ) -> Observation:
+        family = self._family
+        generation = self._resource["metadata"]["generation"]
+        self._reports = await inquire(self._api, self._session, family.pods, family.groups, self._reports)
         url = service_url(self._name, str(self._api.namespace))
-        return observe(generation, url, wanted, self._family.deployments, pods, self._reports, fault)
+        actual = family.deployments, family.pods, self._reports
+        return observe(generation, url, wanted, *actual, fault, family.groups, groups.values())
 
     async def _record(self, decision: Decision, before: Status) -> None:
         self.status = decision.status
@@ -152,6 +187,6 @@ class Reconciler:
                 await self._api.create(kubernetes_event(self._resource, event, time.time_ns()))
 
 
-def _unresponsive_workers(seen: Observation) -> set[str]:
+def _unresponsive_workers(seen: Observation) -> list[Replica]:
     """Once released, a frozen one would hold its GPUs for a whole drain."""
-    return {r.name for r in seen.replicas if r.run and not (r.ready or r.status or r.component == "router")}
+    return [r for r in seen.replicas if r.run and not (r.ready or r.status or r.component == "router")]

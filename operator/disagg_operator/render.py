@@ -6,10 +6,11 @@ import json
 from disagg_core.planning.forecast import Layout
 from disagg_core.record import Json
 from disagg_core.settings import DNS_CACHE_SECONDS, ROUTER_PORT, STATUS_PORT, WORKER_PORT
-from disagg_core.spec import Component, DisaggDeployment, Spec
+from disagg_core.spec import Component, DisaggDeployment, Role, Spec
 from disagg_operator import labels
 from disagg_operator.cache_volume import cache_volume
 from disagg_operator.defaults import Defaults
+from disagg_operator.lost_nodes import short_tolerations
 from disagg_operator.merge import merge
 from disagg_operator.pod_template import router_template, worker_template
 
@@ -24,12 +25,16 @@ def children(
     token: str = "",
     released: bool = False,
     scaled: Layout | None = None,
+    has_groups: bool = False,
 ) -> list[Json]:
-    """A skipped or released role has no Deployment, so that no autoscaler can revive it.
+    """Returns all but the StatefulSets of workers that have several pods.
 
-    `scaled` has the counts that our own autoscaler has chosen.
+    A skipped or released role has no Deployment, so that no autoscaler can revive it. `scaled` has the counts
+    that our own autoscaler has chosen. `has_groups` says whether groups of an earlier spec remain.
     """
     name = manifest.metadata.name
+    spec = manifest.spec
+    grouped = [role for role in roles(spec) if spec.workers(role).nodes > 1]
     front = {
         "selector": labels.of_component(name, "router"),
         "ports": [{"name": "http", "port": ROUTER_PORT, "targetPort": "http"}],
@@ -46,18 +51,50 @@ def children(
     workers = {
         "clusterIP": "None",
         "publishNotReadyAddresses": True,  # a worker turns ready only once a router has reached it
-        "selector": of_workers,
+        "selector": of_workers | ({labels.POD_INDEX: "0"} if grouped or has_groups else {}),
         "ports": [{"name": "http", "port": WORKER_PORT}],
     }
-    roles: list[Component] = ["gen", "ctx"] if manifest.spec.initial_replicas("ctx") else ["gen"]
-    components: list[Component] = ["router", *([] if released else roles)]
+    components: list[Component] = ["router", *([] if released else roles(spec))]
+    single = [component for component in components if component not in grouped]
     return [
-        _child(manifest, "v1", "Service", name, front),
-        _child(manifest, "v1", "Service", labels.workers_name(name), workers),
-        _child(manifest, "networking.k8s.io/v1", "NetworkPolicy", labels.workers_name(name), fence),
-        *(_deployment(manifest, component, defaults, token, scaled) for component in components),
+        child(manifest, "v1", "Service", name, front),
+        child(manifest, "v1", "Service", labels.workers_name(name), workers),
+        child(manifest, "networking.k8s.io/v1", "NetworkPolicy", labels.workers_name(name), fence),
+        *(_deployment(manifest, component, defaults, token, scaled) for component in single),
         *(_budget(manifest, component) for component in components),
     ]
+
+
+def roles(spec: Spec) -> list[Role]:
+    return ["gen", "ctx"] if spec.initial_replicas("ctx") else ["gen"]
+
+
+def replicas(spec: Spec, component: Component, scaled: Layout | None) -> int | None:
+    """Returns None if the count is another autoscaler's to own."""
+    count = spec.pods(component).replicas
+    if count is None and scaled and component != "router":
+        count = getattr(scaled, component)
+    return count
+
+
+def settling_seconds(spec: Spec) -> int:
+    """An old worker stays until every router's DNS has the new one. A gate has only one router."""
+    return 0 if spec.fill_gate else DNS_CACHE_SECONDS
+
+
+def marked_template(manifest: DisaggDeployment, component: Component, defaults: Defaults, token: str) -> Json:
+    """Returns the pod template with our labels, and its revision."""
+    name = manifest.metadata.name
+    marks = labels.common(name) | labels.of_component(name, component)
+    if component != "router":
+        marks[labels.WORKER] = "true"
+        if manifest.spec.workers(component).nodes == 1:
+            marks[labels.POD_INDEX] = "0"
+    notes = {labels.TOKEN: digest({"token": token})} if token else {}
+    template = pod_template(name, component, manifest.spec, defaults)
+    template = merge(template, {"metadata": {"labels": marks, "annotations": notes}})
+    marked: Json = merge(template, {"metadata": {"annotations": {labels.REVISION: digest(template)}}})
+    return marked
 
 
 def pod_template(name: str, component: Component, spec: Spec, defaults: Defaults) -> Json:
@@ -69,7 +106,8 @@ def pod_template(name: str, component: Component, spec: Spec, defaults: Defaults
         template = worker_template(name, component, spec, defaults)
     [container] = template["spec"]["containers"]
     container["resources"] = _resources(container["resources"], pods.resources)
-    merged: Json = merge(template, pods.pod_template)
+    theirs = merge(template, pods.pod_template)
+    merged: Json = merge(theirs, short_tolerations(theirs))
     if component != "router":
         merged = merge(merged, cache_volume(spec.workers(component).kv_cache, merged))
     return merged
@@ -87,31 +125,19 @@ def _deployment(
     manifest: DisaggDeployment, component: Component, defaults: Defaults, token: str, scaled: Layout | None
 ) -> Json:
     name, spec = manifest.metadata.name, manifest.spec
-    pods, selector = spec.pods(component), labels.of_component(name, component)
-    marks = labels.common(name) | selector
-    template = pod_template(name, component, spec, defaults)
-    rollout, settling = "Surge", 0
-    if component != "router":
-        marks |= {labels.WORKER: "true"}
-        rollout = spec.workers(component).rollout
-        # An old pod stays until every router's DNS has the new one. A gate has only one router.
-        settling = 0 if spec.fill_gate else DNS_CACHE_SECONDS
-    notes = {labels.TOKEN: digest({"token": token})} if token else {}
-    template = merge(template, {"metadata": {"labels": marks, "annotations": notes}})
-    template = merge(template, {"metadata": {"annotations": {labels.REVISION: digest(template)}}})
+    selector = labels.of_component(name, component)
+    rollout = "Surge" if component == "router" else spec.workers(component).rollout
     body: Json = {
         "selector": {"matchLabels": selector},
         "strategy": {"type": "RollingUpdate", "rollingUpdate": _PACE[rollout]},
-        "minReadySeconds": settling,
+        "minReadySeconds": 0 if component == "router" else settling_seconds(spec),
         "progressDeadlineSeconds": _NO_DEADLINE,
         "revisionHistoryLimit": 2,
-        "template": template,
+        "template": marked_template(manifest, component, defaults, token),
     }
-    if pods.replicas is not None:
-        body["replicas"] = pods.replicas
-    elif scaled and component != "router":  # otherwise the field is another autoscaler's to own
-        body["replicas"] = getattr(scaled, component)
-    return _child(manifest, "apps/v1", "Deployment", f"{name}-{component}", body, selector)
+    if (count := replicas(spec, component, scaled)) is not None:
+        body["replicas"] = count
+    return child(manifest, "apps/v1", "Deployment", f"{name}-{component}", body, selector)
 
 
 def _budget(manifest: DisaggDeployment, component: Component) -> Json:
@@ -121,7 +147,7 @@ def _budget(manifest: DisaggDeployment, component: Component) -> Json:
         "maxUnavailable": 1,
         "unhealthyPodEvictionPolicy": "AlwaysAllow",
     }
-    return _child(manifest, "policy/v1", "PodDisruptionBudget", f"{name}-{component}", body)
+    return child(manifest, "policy/v1", "PodDisruptionBudget", f"{name}-{component}", body)
 
 
 def _resources(ours: Json, theirs: Json) -> Json:
@@ -130,7 +156,7 @@ def _resources(ours: Json, theirs: Json) -> Json:
     return merged
 
 
-def _child(
+def child(
     manifest: DisaggDeployment, api_version: str, kind: str, name: str, spec: Json, marks: Json | None = None
 ) -> Json:
     metadata = {"name": name, "labels": labels.common(manifest.metadata.name) | (marks or {})}

@@ -6,7 +6,7 @@ from disagg_core.spec import COMPONENTS
 from disagg_operator.merge import merge
 from tests.support import cluster
 from tests.support.manifests import manifest
-from tests.support.models import smol_folder, write_tiny_model
+from tests.support.models import smol_folder, write_family, write_tiny_model
 
 
 @pytest.fixture(scope="session")
@@ -15,10 +15,15 @@ def other(tmp_path_factory):
     return write_tiny_model(tmp_path_factory.mktemp("other"), seed=1, vocab_size=330)
 
 
+@pytest.fixture(scope="session")
+def experts(tmp_path_factory):
+    return write_family(tmp_path_factory.mktemp("experts"), "qwen3 moe")
+
+
 @pytest.fixture(scope="session", autouse=True)
-def namespace(tiny, other):
+def namespace(tiny, other, experts):
     cluster.clean_up()
-    cluster.prepare({"tiny": tiny, "other": other, "smol": smol_folder()})
+    cluster.prepare({"tiny": tiny, "other": other, "experts": experts, "smol": smol_folder()})
     no_pods = {component: {"replicas": 0} for component in COMPONENTS}
     with cluster.Applied(manifest("m", "first", **no_pods), ready=False) as first:
         first.wait_reason("ScaledToZero")  # children are refused while the CRD is new to the API server

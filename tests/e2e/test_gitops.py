@@ -235,7 +235,7 @@ def test_an_uninstall_deletes_no_deployment_and_a_dropped_watch_misses_no_change
         assert len(idle.children("deployments")) == 2
         idle.patch({"router": {"maxRetries": 7}})
         with operator_behind_a_proxy(tmp_path) as proxy:
-            wait_until(lambda: '"maxRetries":7' in settings() and proxy.open_calls("watch=true") == 6)
+            wait_until(lambda: '"maxRetries":7' in settings() and proxy.open_calls("watch=true") == 7)
             with proxy.holding("watch=true"):
                 idle.patch({"router": {"maxRetries": 8}})
                 wait_until(lambda: '"maxRetries":8' in settings(), 60)

@@ -3,7 +3,7 @@ import contextlib
 import pytest
 
 from tests.support.client import greedy
-from tests.support.cluster import OPERATOR, kubectl, router_image
+from tests.support.cluster import OPERATOR, kubectl, nodes, router_image
 from tests.support.manifests import AGGREGATED, BAD_AUTOSCALING, manifest
 from tests.support.models import prompt_of
 from tests.support.pods import hub_in_pod
@@ -79,7 +79,7 @@ def test_gates_refusals_and_another_controllers_condition_mean_what_they_do_to_k
         return {"ready": False, "router": {"replicas": 0}, "gen": {"podTemplate": {"spec": pod}}} | AGGREGATED
 
     # No node has this label, and a pod that names its node is turned away by the kubelet itself.
-    node = kubectl("get", "nodes", "--output=jsonpath={.items[0].metadata.name}")
+    node = nodes()[0]
     recovery = {"maxRestarts": 0, "releaseWorkers": True}  # or Kubernetes would go on making pods
     with deploy(recovery=recovery, **gen(nodeName=node, nodeSelector={"example.com/none": "1"})) as refused:
         assert "NodeAffinity" in refused.wait_reason("RestartBudgetSpent")["message"]
@@ -186,6 +186,7 @@ def test_a_frozen_front_is_killed_by_its_probe_and_counted_as_a_stall(deploy):
         ("llama-3.1-8b", {}, "must start with a letter"),
         ("8b", {}, "must start with a letter"),
         ("a" * 60, {}, "at most 55"),
+        ("uneven", {"gen": {"nodes": 2, "tensorParallel": 3}}, "a multiple of nodes"),
         ("typo", {"gen": {"replica": 2}}, "spec.gen.replica"),
         ("gate", {"fillGate": {"target": 4}, "ctx": {"replicas": 0}}, "needs a CTX worker"),
         ("gate", {"fillGate": {"target": 4}, "router": {"replicas": 2}}, "exactly one router"),

@@ -1,20 +1,17 @@
 """One deployment goes through every kind of change, under load and with DNS cached for 30 s."""
 
-import contextlib
 import json
 import os
-from pathlib import Path
 
 import pytest
 
 from disagg_operator.merge import merge
-from tests.support.cluster import Applied, items, kubectl
+from tests.support.cluster import Applied, items, kubectl, nodes
+from tests.support.load import PODS, names, under_load, wait_settled
 from tests.support.manifests import manifest
-from tests.support.models import TIE, Reference
+from tests.support.models import Reference
 from tests.support.pods import script_in_pod
-from tests.support.processes import wait_until
 
-PODS = Path(__file__).parent / "pods"
 pytestmark = pytest.mark.timeout(600)
 
 
@@ -40,42 +37,6 @@ def served(slow_dns):
     parts = {"ctx": small, "gen": small | {"replicas": 2}, "router": {"podTemplate": {"spec": slow_dns}}}
     with Applied(manifest("/models/tiny", "rolled", model={"claimName": "models"}, **parts)) as deployment:
         yield deployment
-
-
-@contextlib.contextmanager
-def under_load(served, references, margin=TIE):
-    """No request fails, and each is one model's whole answer. Yields a wait for further answers."""
-
-    def answers():
-        return [json.loads(line) for line in kubectl("logs", "pod/load").split("\n")[:-1]]
-
-    def wait_for_more():
-        count = len(answers())
-        wait_until(lambda: len({answer["count"] for answer in answers()[count:]}) == 3, 120)
-        return answers()[count:]
-
-    with script_in_pod(PODS / "load.py", f"http://{served.name}:8000/v1/completions"):
-        wait_for_more()
-        yield wait_for_more
-        wait_for_more()
-        ended = answers()
-    assert [answer["error"] for answer in ended if answer["error"]] == []
-    for answer in ended:
-        prompt, tokens = answer["prompt"], answer["tokens"]
-        assert len(tokens) == answer["count"]
-        assert any(reference.is_exact(prompt, tokens, margin) for reference in references)
-    assert served.current()["restarts"] == 0
-
-
-def names(pods):
-    return {pod["metadata"]["name"] for pod in pods}
-
-
-def wait_settled(served, pods):
-    def settled():
-        return served.condition().get("reason") == "Serving" and len(served.pods()) == pods
-
-    wait_until(settled, 300, served.current, pause=1)
 
 
 def test_scaling_gen_down_and_rolling_the_router_fail_no_request(served, reference):
@@ -143,11 +104,9 @@ def test_two_broken_revisions_in_a_row_spare_a_worker_that_has_only_just_become_
 
 
 def test_in_place_needs_no_spare_device(deploy):
-    [node], one = items("nodes"), {"example.com/device": "1"}
+    one = {"example.com/device": "1"}
     status = json.dumps({"status": {"capacity": one}})
-    kubectl(
-        "patch", "node", node["metadata"]["name"], "--subresource=status", "--type=merge", "--patch", status
-    )
+    kubectl("patch", "node", nodes()[0], "--subresource=status", "--type=merge", "--patch", status)
     with deploy(ctx={"replicas": 0}, gen={"rollout": "InPlace", "resources": {"limits": one}}) as alone:
         alone.patch({"gen": {"maxBatchSize": 7}})
         alone.wait(lambda: [worker["maxBatchSize"] for worker in alone.workers()] == [7], 180)

@@ -1,17 +1,35 @@
 """A model that comes from a hub which is slow, down, silent or unwilling."""
 
+import hashlib
+import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 
+from disagg_worker.model.checksums import combined_hash
 from tests.support.client import greedy
 from tests.support.hub import Hub
 from tests.support.manifests import AGGREGATED, manifest
-from tests.support.models import Reference, prompt_of, write_shards, write_tiny_model
+from tests.support.models import Reference, prompt_of, write_family, write_shards, write_tiny_model
+from tests.support.processes import clean_environment
 from tests.support.up import Up
 
 NAME = "team/tiny"
 TOKEN = "hf_" + "s3cret" * 5
+LOAD_ONE_RANK = """
+import sys, torch
+from disagg_core.spec import Model
+from disagg_worker.kernels.reference.backend import ReferenceBackend
+from disagg_worker.model import config, files, shard, transformer, weights
+model = Model(name=sys.argv[1])
+folder = files.locate(model)
+stored = weights.StoredWeights(files.weight_files(model, folder, id), torch.float32, torch.device("cpu"))
+own = shard.Shard(int(sys.argv[2]), 2)
+transformer.Transformer(config.read_config(folder).architecture, stored, ReferenceBackend(), 16, shard=own)
+print(stored.identity())
+"""
 
 
 @pytest.fixture
@@ -109,3 +127,26 @@ def test_what_the_hub_does_not_have_fails_the_deployment(hub, start, tmp_path, a
     with start(**asked) as up:
         up.wait_for(f"InvalidModel: .*{words}")
         up.wait_for("\nFailed: ")
+
+
+def test_a_pod_downloads_only_its_ranks_shards_and_has_the_fingerprint_of_the_whole(tmp_path):
+    """The second start has no hub."""
+    folder = write_family(tmp_path / "model", "qwen3 moe")
+    write_shards(folder, "1KB")
+    shards = sorted(folder.glob("*.safetensors"))
+    whole = combined_hash(hashlib.sha256(shard.read_bytes()).digest() for shard in shards)
+
+    def load(rank):
+        cache = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path / str(rank))}
+        command = [sys.executable, "-c", LOAD_ONE_RANK, NAME, str(rank)]
+        return subprocess.check_output(command, env=clean_environment(**cache), text=True).strip()
+
+    with Hub(NAME, folder) as hub:
+        hub.states_checksums = True
+        assert load(1) == whole
+        fetched = [name for name in hub.downloads if name.endswith(".safetensors")]
+        index = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
+        assert index["model.layers.0.mlp.experts.0.up_proj.weight"] not in fetched
+        assert len(set(fetched)) == len(fetched) < len(shards)
+        hub.outage = True
+        assert load(1) == whole

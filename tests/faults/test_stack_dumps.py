@@ -23,7 +23,8 @@ def test_a_stopped_engines_loop_holds_still_to_dump_its_own_stack():
         child = await asyncio.create_subprocess_exec(
             sys.executable, "-c", BUSY_WITH_IDLE_THREADS, stdout=asyncio.subprocess.PIPE
         )
-        engine = EngineProcesses([_Rank(child, None, None)])
+        engine = EngineProcesses()
+        engine._ranks[0] = _Rank(child, None, None)
         try:
             await child.stdout.readline()
             for _ in range(8):

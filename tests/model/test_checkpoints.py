@@ -18,6 +18,7 @@ from disagg_router.text.vocabulary import Vocabulary
 from disagg_worker.engine.grammars import Grammars
 from disagg_worker.model import files
 from disagg_worker.model.config import read_config
+from disagg_worker.model.files import WeightFiles
 from disagg_worker.model.tokenizer import TokenizerFiles
 from disagg_worker.model.weights import StoredWeights
 from tests.support.client import HELLO
@@ -105,7 +106,7 @@ def test_the_first_llamas_spelling_of_its_class_is_taken(folder):
 @pytest.mark.parametrize("in_place", [False, True])
 def test_a_file_that_changes_while_it_is_loaded_gets_no_fingerprint(folder, in_place):
     path = folder / "model.safetensors"
-    weights = StoredWeights([path], torch.float32, torch.device("cpu"))
+    weights = StoredWeights(WeightFiles([path]), torch.float32, torch.device("cpu"))
     assert weights.source() == weights.source()
     new = write_tiny_model(folder.with_name("new"), seed=1) / path.name
     (shutil.copy if in_place else shutil.move)(new, path)

@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 from disagg_core.errors import WorkerError
 from disagg_worker.kernels.reference.backend import ReferenceBackend
 from disagg_worker.model.config import read_config
+from disagg_worker.model.files import WeightFiles
 from disagg_worker.model.shard import Shard
 from disagg_worker.model.transformer import Transformer
 from disagg_worker.model.weights import StoredWeights
@@ -47,7 +48,7 @@ def test_two_ranks_hold_whole_experts_if_they_divide_them_and_slices_if_not(tmp_
             return super().pack_matrix(matrix, bias)
 
     folder, stacks = write_family(tmp_path, name), []
-    weights = StoredWeights([folder / "model.safetensors"], torch.float32, torch.device("cpu"))
+    weights = StoredWeights(WeightFiles([folder / "model.safetensors"]), torch.float32, torch.device("cpu"))
     Transformer(read_config(folder).architecture, weights, Watched(), 16, shard=Shard(1, 2))
     assert stacks == shapes * 2
 

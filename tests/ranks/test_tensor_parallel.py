@@ -9,6 +9,7 @@ import torch
 from disagg_core.errors import WorkerError
 from disagg_worker.kernels.reference.backend import ReferenceBackend
 from disagg_worker.model.config import read_config
+from disagg_worker.model.files import WeightFiles
 from disagg_worker.model.shard import Shard
 from disagg_worker.model.transformer import Transformer
 from disagg_worker.model.weights import StoredWeights
@@ -76,7 +77,7 @@ def test_a_rank_holds_only_its_share_of_the_weights(tiny):
             return tensor
 
     def held(shard):
-        weights = Counted([tiny / "model.safetensors"], torch.float32, torch.device("cpu"))
+        weights = Counted(WeightFiles([tiny / "model.safetensors"]), torch.float32, torch.device("cpu"))
         Transformer(read_config(tiny).architecture, weights, ReferenceBackend(), 16, shard=shard)
         return weights.size
 

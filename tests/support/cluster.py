@@ -16,7 +16,7 @@ OPERATOR = ("--namespace", "disagg-system", "deployment/disagg-operator")
 _NODE_FOLDER = "/tmp/disagg-e2e-models"
 # A busy kubelet says this of a new container, and starts it at the next try. The operator passes it on.
 _HICCUP = "failed to sync secret cache"
-_CHILDREN = "deployments,replicasets,pods,services,secrets,networkpolicies,poddisruptionbudgets"
+_CHILDREN = "deployments,replicasets,statefulsets,pods,services,secrets,networkpolicies,poddisruptionbudgets"
 
 
 def kubectl(*arguments, stdin=None, check=True):
@@ -38,6 +38,14 @@ def items(kinds, *selectors):
     return json.loads(kubectl("get", kinds, "--output=json", *selectors))["items"]
 
 
+def nodes():
+    """The names of those that take our pods, which kind's control plane does not."""
+    return [
+        node["metadata"]["name"]
+        for node in items("nodes", "--selector=!node-role.kubernetes.io/control-plane")
+    ]
+
+
 def router_image():
     return kubectl("get", *OPERATOR, "--output=jsonpath={.spec.template.spec.containers[0].image}")
 
@@ -53,7 +61,7 @@ def prepare(models):
           metadata: {{name: {NAMESPACE}}}
           spec:
             capacity: {{storage: 1Gi}}
-            accessModes: [ReadOnlyMany]
+            accessModes: [ReadWriteMany]
             claimRef: {{namespace: {NAMESPACE}, name: models}}
             hostPath: {{path: {_NODE_FOLDER}}}
         - apiVersion: v1
@@ -61,7 +69,7 @@ def prepare(models):
           metadata: {{name: models}}
           spec:
             storageClassName: ""
-            accessModes: [ReadOnlyMany]
+            accessModes: [ReadWriteMany]
             resources: {{requests: {{storage: 1Gi}}}}
     """
     kubectl("apply", "-f-", stdin={"apiVersion": "v1", "kind": "List", "items": yaml.safe_load(volume)})
@@ -69,12 +77,12 @@ def prepare(models):
     with tarfile.open(fileobj=archive, mode="w", dereference=True) as tar:
         for name, folder in models.items():
             tar.add(folder, name, filter=lambda member: member.replace(mode=0o755, deep=False))
-    _on_node("tar -xC /models", archive.getvalue())
+    _on_node("tar -xC /models && mkdir -m 777 /models/.kernels", archive.getvalue())
 
 
 def clean_up():
     kubectl("delete", "namespace,persistentvolume", NAMESPACE, "--ignore-not-found")
-    _on_node("rm -rf /models/*")
+    _on_node("find /models -mindepth 1 -delete")
 
 
 def _on_node(script, stdin=b""):

@@ -18,6 +18,8 @@ class Hub(ThreadingHTTPServer):
     silent = False
     """Takes connections, and answers nothing."""
     outage = False
+    states_checksums = False
+    """Gives the weights their SHA-256 as a tag, as the real hub does."""
     token = None
     """Makes the model gated: its listing stays public, and its files need this."""
 
@@ -26,6 +28,7 @@ class Hub(ThreadingHTTPServer):
         self.name, self.folder, self.download_seconds = name, Path(folder), download_seconds
         self.commits = itertools.repeat("c" * 40)
         """What `main` is each time that it is asked for. All have the same files, under other tags."""
+        self.downloads = []
         self.url = f"http://127.0.0.1:{self.server_port}"
 
     def __enter__(self):
@@ -55,7 +58,7 @@ class _Routes(BaseHTTPRequestHandler):
                     "type": "file",
                     "path": file.name,
                     "size": file.stat().st_size,
-                    "oid": _tag(file, Path(path).name),
+                    "oid": self._tag(file, Path(path).name),
                 }
                 for file in hub.folder.iterdir()
             ]
@@ -76,7 +79,14 @@ class _Routes(BaseHTTPRequestHandler):
             self._answer(404, X_Error_Code="EntryNotFound")
         else:
             seconds = hub.download_seconds if file.suffix == ".safetensors" else 0
-            self._answer(200, file.read_bytes(), seconds, ETag=_tag(file, commit), X_Repo_Commit=commit)
+            if self.command == "GET":
+                hub.downloads.append(file.name)
+            self._answer(200, file.read_bytes(), seconds, ETag=self._tag(file, commit), X_Repo_Commit=commit)
+
+    def _tag(self, file, commit):
+        if self.server.states_checksums and file.suffix == ".safetensors":
+            return hashlib.sha256(file.read_bytes()).hexdigest()
+        return hashlib.sha1(f"{commit}/{file.name}".encode()).hexdigest()
 
     def _answer(self, status, body=b"", seconds=0, **headers):
         self.send_response(status)
@@ -91,10 +101,6 @@ class _Routes(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
-
-
-def _tag(file, commit):
-    return hashlib.sha1(f"{commit}/{file.name}".encode()).hexdigest()
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from tests.support.cluster import kubectl, router_image
 
 
 @contextlib.contextmanager
-def script_in_pod(path, *arguments, port=None):
+def script_in_pod(path, *arguments, port=None, node=None):
     """Yields the pod's address, once it listens on `port`. It has the claim of models at /models."""
     name = path.stem.replace("_", "-")
     container = {
@@ -27,6 +27,8 @@ def script_in_pod(path, *arguments, port=None):
         "terminationGracePeriodSeconds": 0,
         "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
     }
+    if node:
+        spec["nodeName"] = node
     metadata = {"name": name, "labels": {"script": name}}
     kubectl("create", "-f-", stdin={"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
     try:

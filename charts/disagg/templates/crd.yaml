@@ -212,7 +212,7 @@ spec:
                 properties:
                   replicas:
                     type: integer
-                    description: 'How many pods. Unset: starts at 1, and an autoscaler may own it.'
+                    description: 'How many routers or workers. Unset: starts at 1, and an autoscaler may own it.'
                     minimum: 0
                     maximum: 2147483647
                     nullable: true
@@ -229,7 +229,14 @@ spec:
                     nullable: true
                   tensorParallel:
                     type: integer
-                    description: How many ranks share the model in one pod. It is also the pod's nvidia.com/gpu.
+                    description: How many ranks share a worker's model. Each takes one nvidia.com/gpu.
+                    minimum: 1
+                    maximum: 64
+                    default: 1
+                    nullable: true
+                  nodes:
+                    type: integer
+                    description: How many pods make one worker. Its ranks are spread evenly over them.
                     minimum: 1
                     maximum: 64
                     default: 1
@@ -290,6 +297,9 @@ spec:
                     nullable: true
                     pattern: ^(Surge|InPlace)$
                 nullable: true
+                x-kubernetes-validations:
+                - rule: self.?tensorParallel.orValue(1) % self.?nodes.orValue(1) == 0
+                  message: tensorParallel counts the ranks of all nodes, so it must be a multiple of nodes
               gen:
                 type: object
                 description: The decode workers.
@@ -297,7 +307,7 @@ spec:
                 properties:
                   replicas:
                     type: integer
-                    description: 'How many pods. Unset: starts at 1, and an autoscaler may own it.'
+                    description: 'How many routers or workers. Unset: starts at 1, and an autoscaler may own it.'
                     minimum: 0
                     maximum: 2147483647
                     nullable: true
@@ -314,7 +324,14 @@ spec:
                     nullable: true
                   tensorParallel:
                     type: integer
-                    description: How many ranks share the model in one pod. It is also the pod's nvidia.com/gpu.
+                    description: How many ranks share a worker's model. Each takes one nvidia.com/gpu.
+                    minimum: 1
+                    maximum: 64
+                    default: 1
+                    nullable: true
+                  nodes:
+                    type: integer
+                    description: How many pods make one worker. Its ranks are spread evenly over them.
                     minimum: 1
                     maximum: 64
                     default: 1
@@ -383,6 +400,9 @@ spec:
                     default: 0
                     nullable: true
                 nullable: true
+                x-kubernetes-validations:
+                - rule: self.?tensorParallel.orValue(1) % self.?nodes.orValue(1) == 0
+                  message: tensorParallel counts the ranks of all nodes, so it must be a multiple of nodes
               router:
                 type: object
                 description: The front door, which speaks OpenAI's and Anthropic's APIs.
@@ -390,7 +410,7 @@ spec:
                 properties:
                   replicas:
                     type: integer
-                    description: 'How many pods. Unset: starts at 1, and an autoscaler may own it.'
+                    description: 'How many routers or workers. Unset: starts at 1, and an autoscaler may own it.'
                     minimum: 0
                     maximum: 2147483647
                     nullable: true
@@ -611,6 +631,13 @@ spec:
                     maximum: 10000000
                     default: 600
                     nullable: true
+                  schedulingTimeoutSeconds:
+                    type: number
+                    description: How long some pods of a worker may hold their nodes while its others have none.
+                    minimum: 1
+                    maximum: 10000000
+                    default: 300
+                    nullable: true
                   releaseWorkers:
                     type: boolean
                     description: 'Remove the workers once the deployment has failed or succeeded. Unset: true with
@@ -771,6 +798,37 @@ spec:
                   time:
                     type: string
                     format: date-time
+              lastStarts:
+                type: array
+                description: For each role, the stages of the latest start of a worker.
+                items:
+                  type: object
+                  required:
+                  - time
+                  - stages
+                  - role
+                  - worker
+                  properties:
+                    time:
+                      type: string
+                      description: When it began to serve.
+                      format: date-time
+                    stages:
+                      type: array
+                      items:
+                        type: object
+                        required:
+                        - name
+                        - seconds
+                        properties:
+                          name:
+                            type: string
+                          seconds:
+                            type: number
+                    role:
+                      type: string
+                    worker:
+                      type: string
               fillGate:
                 type: object
                 description: All gates together.

@@ -39,7 +39,13 @@ spec:
       enableServiceLinks: false
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
-      tolerations: {{ toJson .Values.tolerations }}
+      tolerations: # it replaces the workers of a lost node, so it must not wait five minutes on one itself
+        {{- range .Values.tolerations }}
+        - {{ toJson . }}
+        {{- end }}
+        {{- range list "unreachable" "not-ready" }}
+        - {key: node.kubernetes.io/{{ . }}, operator: Exists, effect: NoExecute, tolerationSeconds: 10}
+        {{- end }}
       securityContext:
         runAsNonRoot: true
         {{- if not .Values.clusterAssignsUser }}

@@ -24,7 +24,7 @@ rules:
     resources: [disaggdeployments/finalizers]
     verbs: [update] # some clusters ask for it to let a child hold up a foreground deletion
   - apiGroups: [apps]
-    resources: [deployments]
+    resources: [deployments, statefulsets]
     verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [""]
     resources: [services]

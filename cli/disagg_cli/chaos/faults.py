@@ -12,6 +12,7 @@ import psutil
 from disagg_cli.local.deployment import TURN_SECONDS
 from disagg_cli.local.slot import Slot
 from disagg_core.spec import Role, Spec
+from disagg_core.worker_status import WorkerStatus
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,7 @@ class Fault:
         while not (status := self.victim.worker) or status.state != "Serving":
             await asyncio.sleep(TURN_SECONDS)
         run, processes = self.victim.run, []
-        for pid in (
-            [status.pid, *status.engine_pids] if self.rank is None else [status.engine_pids[self.rank]]
-        ):
+        for pid in self._pids(status):
             with contextlib.suppress(psutil.NoSuchProcess):
                 processes.append(psutil.Process(pid))  # which knows if its id is reused
         _send(processes, signal.SIGKILL if self.action == "kill" else signal.SIGSTOP)
@@ -44,6 +43,17 @@ class Fault:
             return
         while self.victim.run == run:
             await asyncio.sleep(TURN_SECONDS)
+
+    def _pids(self, status: WorkerStatus) -> list[int]:
+        """A rank in another pod of a group is struck with that whole pod."""
+        if self.rank is None:
+            return [status.pid, *status.engine_pids]
+        if not (node := self.rank // len(status.engine_pids)):
+            return [status.engine_pids[self.rank]]
+        agent = self.victim.followers[node - 1].pid
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return [agent, *(rank.pid for rank in psutil.Process(agent).children())]
+        return []
 
 
 def choose_fault(workers: list[Slot], chance: random.Random, spec: Spec) -> Fault:

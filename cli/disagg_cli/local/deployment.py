@@ -12,6 +12,7 @@ from typing import Self
 
 import aiohttp
 
+from disagg_cli.local.group import Group
 from disagg_cli.local.places import Place, places_for
 from disagg_cli.local.ports import HOST, reserve_port
 from disagg_cli.local.slot import Slot
@@ -160,17 +161,21 @@ class LocalDeployment:
     def _add_worker(self, role: Role) -> Slot:
         place = next(place for place in self._places if place not in self._placed.values())
         names = (f"{self._name}-{role}-{number}" for number in itertools.count())
+        taken = {slot.name.removesuffix("-0") if slot.followers else slot.name for slot in self._placed}
         settings = worker_settings(
             self.spec,
             role,
-            name=next(name for name in names if all(slot.name != name for slot in self._placed)),
+            name=next(name for name in names if name not in taken),
             host=HOST,
             port=place.port,
             transfers=self.spec.initial_replicas("ctx") > 0,
             local_index=place.first_rank,
             local_ranks=place.all_ranks,
         )
-        slot = Slot(role, settings, self._token, self._log)
+        if settings.nodes > 1:
+            slot: Slot = Group(settings, self._token, self._log)
+        else:
+            slot = Slot(role, settings, self._token, self._log)
         self._placed[slot] = place
         return slot
 

@@ -35,6 +35,7 @@ class Slot:
         self.router: RouterStatus | None = None
         self.traffic: Traffic | None = None
         self.run = ""
+        self.followers: list[Slot] = []
         self._settings, self._token, self._log = settings, token, log
         self._child: subprocess.Popen[bytes] | None = None
         self._incarnation: str | None = None
@@ -45,15 +46,19 @@ class Slot:
     def exit_code(self) -> int | None:
         return self._child.poll() if self._child else 0
 
+    @property
+    def pid(self) -> int:
+        assert self._child
+        return self._child.pid
+
     def start(self) -> None:
-        module = "disagg_router" if self.component == "router" else "disagg_worker"
         environment = self._settings.to_environment() | {
             "UCX_NET_DEVICES": os.environ.get("UCX_NET_DEVICES", "lo"),
             credentials.WORKER_TOKEN: self._token,
         }
         # In a session of its own, so that Ctrl-C reaches only the supervisor, which stops things in order.
         self._child = subprocess.Popen(
-            process.module_command(module),
+            process.module_command(self._settings.module),
             env=process.child_environment(environment),
             stdin=subprocess.DEVNULL,
             stdout=self._log,
@@ -99,7 +104,8 @@ class Slot:
 
     def observe(self, reached: set[str]) -> Replica:
         """`reached` has the incarnations that the router sends work to."""
-        code, worker = self.exit_code, self.worker
+        code = self._child.poll() if self._child else 0
+        worker = self.worker
         if code is not None:
             fault = Fault(reason=Reason.CRASHED, message=f"The process {process.describe_exit(code)}.")
             return Replica(

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from disagg_core.spec import Spec
 from disagg_core.supervision.status import Advisory
-from disagg_core.worker_status import WorkerStatus
+from disagg_core.worker_status import WorkerStatus, cut_links
 
 _ENOUGH_TOKENS = 4096  # fewer say more of latency than of a link
 
@@ -39,6 +39,8 @@ def advisories(workers: Sequence[WorkerStatus]) -> Iterator[Advisory]:
         if worker.backend == "torch" and worker.backend_note:
             problem = f"{worker.name} serves on the slower torch back end, because {worker.backend_note}"
             yield Advisory(reason="SlowBackend", message=problem)
+    for problem in cut_links(workers)[:1]:
+        yield Advisory(reason="LinkDown", message=f"{problem} Check the network between their nodes.")
     contexts = [worker for worker in workers if worker.role == "ctx"]
     read, computed = sum(w.kv_tokens_read for w in workers), sum(ctx.computed_tokens for ctx in contexts)
     if min(read, computed) >= _ENOUGH_TOKENS:

@@ -37,6 +37,8 @@ def _confessions(seen: Observation) -> Iterator[Charge]:
             yield Charge(replica, replica.run, status.fault)
         if replica.ended:
             yield Charge(replica, *replica.ended)
+        if replica.run and replica.lost_node and not status:  # one that answers has lost only its kubelet
+            yield Charge(replica, replica.run, replica.lost_node, counts=False)
 
 
 def _losses(spec: Spec, seen: Observation, now: datetime) -> Iterator[Charge]:

@@ -25,7 +25,7 @@ def obstacle(seen: Observation) -> tuple[str | None, Fault] | None:
     for replica in seen.current:
         status = replica.status
         if fault := replica.waiting or (status.fault if status and status.state == "Loading" else None):
-            return replica.name, fault
+            return replica.culprit(fault), fault
     return (None, seen.fault) if seen.fault else None
 
 

@@ -31,6 +31,14 @@ class Replica:
     """Why it cannot start."""
     ended: Ending | None = None
     """Its last run that ended badly, or a run that has failed its liveness probe for too long."""
+    lost_node: Fault | None = None
+    """This is set if Kubernetes has stopped hearing from its node."""
+    followers: tuple[str, ...] = ()
+    """A worker of several pods has the name of its first, and these are the others."""
+
+    def culprit(self, fault: Fault) -> str:
+        """Returns the name of the pod that one of its faults is about."""
+        return next(filter(fault.is_of_pod, self.followers), self.name)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,6 +19,7 @@ from disagg_core.supervision.status import (
     Counts,
     Incident,
     LastFault,
+    LastStart,
     Status,
 )
 from disagg_core.worker_status import Fault
@@ -92,6 +93,7 @@ class _Turn:
         else:
             self.decision.restarts = [charge for charge in charged if self._due(spec, charge)]
             self._report_obstacle()
+            self._follow_starts()
             self._advise(spec, self._scale(spec))
             self._conclude(health(spec, self.seen, status, self.before))
 
@@ -112,10 +114,10 @@ class _Turn:
             return self.note(None, self.seen.fault)
         for replica, run, fault, counts in charged:
             if fault.reason.incurable and run == replica.run:
-                return self.note(replica.name, fault)
+                return self.note(replica.culprit(fault), fault)
             if any(incident.run == run for incident in status.incidents):
                 continue
-            fault, role = self.note(replica.name, fault), replica.component
+            fault, role = self.note(replica.culprit(fault), fault), replica.component
             # A pod that was lost under the last spec must not spend the new one's budget.
             counts &= not (is_new_spec and any(pod.uid == run for pod in self.seen.lost))
             incident = Incident(run=run, component=role, reason=fault.reason, time=self.now, counts=counts)
@@ -168,6 +170,15 @@ class _Turn:
             condition, last, fault = self.before.condition, self.status.last_fault, blocked[1]
             if not (last and condition and condition.reason == fault.reason) or _replaces(fault, last):
                 self.note(*blocked)
+
+    def _follow_starts(self) -> None:
+        starts = self.status.last_starts + [
+            LastStart(role=worker.role, worker=worker.name, **dict(worker.start))
+            for worker in self.seen.statuses
+            if worker.start
+        ]
+        latest = {start.role: start for start in sorted(starts, key=lambda start: start.time)}
+        self.status.last_starts = [start for _, start in sorted(latest.items())]
 
     def _scale(self, spec: Spec) -> list[Advisory]:
         if not spec.autoscale:

@@ -8,8 +8,8 @@ from pydantic import Field
 from disagg_core.errors import Reason
 from disagg_core.planning.forecast import Layout
 from disagg_core.record import Record
-from disagg_core.spec import Component
-from disagg_core.worker_status import Fault, GateStatus
+from disagg_core.spec import Component, Role
+from disagg_core.worker_status import Fault, GateStatus, Start
 
 Phase = Literal["Pending", "Ready", "Filling", "Degraded", "Succeeded", "Failed"]
 ConditionType = Literal["Ready", "Reconciling", "Stalled"]
@@ -37,6 +37,11 @@ class Counts(Record):
 class LastFault(Fault):
     worker: str | None = None
     time: datetime
+
+
+class LastStart(Start):
+    role: Role
+    worker: str
 
 
 class Incident(Record):
@@ -97,6 +102,8 @@ class Status(Record):
     restarts: int = 0
     """Since the spec last changed."""
     last_fault: LastFault | None = None
+    last_starts: list[LastStart] = Field(default_factory=list)
+    """For each role, the stages of the latest start of a worker."""
     fill_gate: Fill | None = None
     autoscale: Scaling | None = None
     kv_bytes_per_second: int | None = None

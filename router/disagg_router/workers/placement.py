@@ -218,7 +218,8 @@ def _capable_contexts(need: Need, gen: Remote, workers: Sequence[Remote]) -> lis
 
 
 def _contexts(gen: Remote, workers: Sequence[Remote]) -> list[Remote]:
-    return [w for w in workers if w.status.role == "ctx" and w.serving and w.status.pairs_with(gen.status)]
+    alike = [w for w in workers if w.status.role == "ctx" and w.serving and w.status.pairs_with(gen.status)]
+    return [ctx for ctx in alike if ctx.status.incarnation not in gen.status.unreachable]
 
 
 def _late(worker: Remote, now: float) -> bool:

@@ -14,7 +14,7 @@ from yarl import URL
 from disagg_core import wire
 from disagg_core.fetch import UNANSWERED
 from disagg_core.settings import WORKER_PORT, RouterSettings
-from disagg_core.worker_status import Fault, WorkerStatus, mismatches
+from disagg_core.worker_status import Fault, WorkerStatus, cut_links, mismatches
 from disagg_router.readiness import Outlook
 from disagg_router.workers.connections import LegConnections
 from disagg_router.workers.gates import Gates
@@ -74,7 +74,7 @@ class WorkerPool:
             )
         if any(self._has_our_model(worker) and not worker.readable for worker in self.workers):
             reasons.append(self.vocabularies.trouble or "The router is loading the tokenizer.")
-        return " ".join(filter(None, [*reasons[:8], *mismatches(statuses)[:1]]))
+        return " ".join(filter(None, [*reasons[:8], *mismatches(statuses)[:1], *cut_links(statuses)[:1]]))
 
     async def run(self) -> None:
         async with self._tasks:

@@ -15,13 +15,16 @@ _LONGEST_SECONDS = 1800
 
 async def ask(session, prompt, count, stream):
     body = {"prompt": prompt, "max_tokens": count, "stream": stream, "temperature": 0}
-    outcome = {"prompt": prompt, "count": count, "tokens": [], "error": None}
+    outcome = {"prompt": prompt, "count": count, "tokens": [], "error": None, "longestWait": 0}
+    last = time.monotonic()
     try:
         async with session.post(
             sys.argv[1], json=body | {"ignore_eos": True, "return_token_ids": True}
         ) as reply:
             async for chunk in chunks(reply):
                 outcome["tokens"] += chunk["choices"][0]["token_ids"]
+                outcome["longestWait"] = max(outcome["longestWait"], time.monotonic() - last)
+                last = time.monotonic()
     except Exception as error:
         outcome["error"] = f"{time.strftime('%X')} {error!r}"
     print(json.dumps(outcome), flush=True)

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from disagg_worker.engine import orders
 from disagg_worker.engine.messages import HEADER, RankConfig, Update, frame
 
 
@@ -16,10 +17,9 @@ class Channel:
     def __init__(self, rank_config: RankConfig) -> None:
         self._inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._sending = threading.Lock()
-        self._front = self._open(rank_config.front, _exit)
-        self._links = [
-            self._open(link, lambda: None) for link in rank_config.links
-        ]  # the front sees who has gone
+        self._front = self._open(rank_config.front, pickle.loads, _exit)
+        # When a link ends, it is the front that says which rank has gone.
+        self._links = [self._open(link, orders.decode, lambda: None) for link in rank_config.links]
 
     def send(self, update: Update) -> None:
         try:
@@ -28,12 +28,12 @@ class Channel:
         except ConnectionError:
             _exit()
 
-    def tell_ranks(self, message: object) -> None:
-        """From rank 0 to all others, or from another to rank 0."""
-        data = frame(message) if self._links else b""
+    def tell_ranks(self, message: orders.Order | orders.RankReport) -> None:
+        """Sends from rank 0 to all others, or from another to rank 0."""
+        body = orders.encode(message) if self._links else b""
         for link in self._links:
-            with contextlib.suppress(ConnectionError):
-                link.sendall(data)
+            with contextlib.suppress(OSError):
+                link.sendall(HEADER.pack(len(body)) + body)
 
     def wake(self) -> None:
         """Ends a `receive` early, from any thread."""
@@ -47,19 +47,21 @@ class Channel:
         items += [self._inbox.get() for _ in range(self._inbox.qsize())]
         return [item for item in items if item is not None]
 
-    def _open(self, descriptor: int, on_end: Callable[[], None]) -> socket.socket:
+    def _open(
+        self, descriptor: int, decode: Callable[[bytes], object], on_end: Callable[[], None]
+    ) -> socket.socket:
         def read() -> None:
             try:
-                with (
-                    contextlib.suppress(ConnectionError, pickle.UnpicklingError),
-                    end.makefile("rb") as stream,
-                ):
-                    while header := stream.read(HEADER.size):
-                        self._inbox.put(pickle.loads(stream.read(*HEADER.unpack(header))))
+                with contextlib.suppress(OSError), end.makefile("rb") as stream:
+                    while len(header := stream.read(HEADER.size)) == HEADER.size:
+                        [size] = HEADER.unpack(header)
+                        if len(body := stream.read(size)) == size:
+                            self._inbox.put(decode(body))
             finally:
                 on_end()
 
         end = socket.socket(fileno=descriptor)
+        end.setblocking(True)
         threading.Thread(target=read, name="channel", daemon=True).start()
         return end
 

@@ -23,8 +23,9 @@ from disagg_worker.engine.messages import (
     StartPrefill,
     Unpaired,
 )
+from disagg_worker.engine.orders import Abandon, RankReport, Start
 from disagg_worker.engine.pipeline import Pipeline
-from disagg_worker.engine.ranks import Abandon, Leader, RankReport, Start
+from disagg_worker.engine.ranks import Leader
 from disagg_worker.scheduling.cost_fit import CostFit
 from disagg_worker.scheduling.gate import Gate
 from disagg_worker.scheduling.output import Output

@@ -1,4 +1,4 @@
-"""What a front and its ranks tell each other, over socket pairs that nothing else can reach."""
+"""What a rank and its front or agent tell each other, over socket pairs that nothing else can reach."""
 
 import pickle
 import struct
@@ -10,6 +10,16 @@ from disagg_core.worker_status import Activity, Fault, LoadedModel, Progress
 from disagg_worker.scheduling.output import Event
 
 HEADER = struct.Struct("<I")
+WARMING_UP = "Warming up"
+
+
+class Rendezvous(Record):
+    """Where the ranks find each other, for the model's collectives."""
+
+    host: str = "127.0.0.1"
+    port: int = 0
+    own_host: str = "127.0.0.1"
+    """The address at which the others reach this rank."""
 
 
 class RankConfig(Record):
@@ -20,8 +30,12 @@ class RankConfig(Record):
     front: int
     links: list[int]
     store: int | None = None
-    """Rank 0's: a socket on loopback, at which the ranks find each other."""
-    store_port: int = 0
+    """Rank 0 has the socket that listens at the rendezvous."""
+    rendezvous: Rendezvous = Rendezvous()
+
+    @property
+    def descriptors(self) -> list[int]:
+        return [self.front, *self.links, *([self.store] if self.store else [])]
 
 
 @dataclass(slots=True)
@@ -91,7 +105,9 @@ class Joined:
 
     pool: Pool | None
     checkpoint: str
-    """This names the files that it has loaded, which must be every rank's."""
+    """This names the files that it has loaded, which must be those of every rank in its pod."""
+    contents: str | None = None
+    """The first rank of each pod says what was in them, which must be the same in every pod."""
 
 
 @dataclass(slots=True)
@@ -119,8 +135,16 @@ class Heartbeat:
     collectives: int
 
 
+@dataclass(slots=True)
+class Exited:
+    """The rank's parent says this for it."""
+
+    code: int
+    out_of_memory: bool
+
+
 Command = Generate | StartPrefill | Offered | Confirmed | Unpaired | Abort | EndLease | ArmGate
-Update = Loading | Loaded | Joined | Report | Turned | Heartbeat | Fault
+Update = Loading | Loaded | Joined | Report | Turned | Heartbeat | Exited | Fault
 
 
 def frame(message: object) -> bytes:

@@ -7,38 +7,18 @@ nothing that happens to a request, a peer or a connector can make a rank miss on
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 from disagg_core.wire import HEARTBEAT_SECONDS
 from disagg_worker.engine.channel import Channel
 from disagg_worker.engine.messages import Turned
+from disagg_worker.engine.orders import Abandon, Order, RankReport, Sample, Start
 from disagg_worker.model.executor import Executor
 from disagg_worker.plan import LogitsProcessors, Plan
 from disagg_worker.transfer.guard import Guard
-from disagg_worker.transfer.interface import ConnectorCopy, Ended, RemoteRead, Transfers
+from disagg_worker.transfer.interface import ConnectorCopy, RemoteRead, Transfers
 
 _SILENT_SECONDS = 1
-
-
-@dataclass(frozen=True)
-class Sample:
-    """Only rank 0 draws, so the others need no logits processors."""
-
-
-class Start(NamedTuple):
-    id: int
-    job: RemoteRead | ConnectorCopy
-
-
-class Abandon(NamedTuple):
-    id: int
-
-
-class RankReport(NamedTuple):
-    rank: int
-    ended: list[Ended]
-    connector_problem: str | None = None
-    connector_warning: str | None = None
 
 
 @dataclass
@@ -50,7 +30,7 @@ class Rank:
     reads: Transfers[RemoteRead] | None = None
     guard: Guard | None = None
 
-    def obey(self, order: Plan | Sample | Start | Abandon) -> None:
+    def obey(self, order: Order) -> None:
         match order:
             case Plan():
                 self.executor.launch(order)

@@ -1,11 +1,11 @@
 """How a rank finds the others, for the model's collectives."""
 
 import os
-import sys
 import threading
 import time
 from datetime import timedelta
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -27,11 +27,12 @@ def join(rank_config: RankConfig, ranks: int, device: torch.device, channel: Cha
 
     if ranks > 1:
         threading.Thread(target=beat, name="heartbeat", daemon=True).start()
+        meeting = rank_config.rendezvous
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault(variable, "lo" if sys.platform == "linux" else "lo0")
+            os.environ.setdefault(variable, _interface_with(meeting.own_host))
         store = dist.TCPStore(  # type: ignore[attr-defined]
-            "127.0.0.1",
-            rank_config.store_port,
+            meeting.host,
+            meeting.port,
             ranks,
             rank_config.rank == 0,
             _NO_TIMEOUT,
@@ -42,3 +43,8 @@ def join(rank_config: RankConfig, ranks: int, device: torch.device, channel: Cha
             backend, store=store, rank=rank_config.rank, world_size=ranks, timeout=_NO_TIMEOUT
         )
     return shard
+
+
+def _interface_with(address: str) -> str:
+    interfaces = psutil.net_if_addrs().items()
+    return next(name for name, entries in interfaces if any(entry.address == address for entry in entries))

@@ -1,25 +1,28 @@
 """From settings to an engine that is warm and ready to serve."""
 
 import dataclasses
+import os
 import time
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
-from disagg_core.errors import WorkerError
-from disagg_core.settings import WorkerSettings
+from disagg_core.errors import Reason, WorkerError
+from disagg_core.settings import KERNEL_CACHE, WorkerSettings
 from disagg_core.wire import Transport
 from disagg_core.worker_status import Fault, Identity, LoadedModel, Progress
 from disagg_worker.engine.channel import Channel
 from disagg_worker.engine.grammars import Grammars
 from disagg_worker.engine.loop import Engine
-from disagg_worker.engine.messages import Joined, Loaded, Loading, RankConfig
+from disagg_worker.engine.messages import WARMING_UP, Joined, Loaded, Loading, RankConfig
 from disagg_worker.engine.plugins import make_connector
 from disagg_worker.engine.ranks import Follower, Leader, Rank
 from disagg_worker.engine.rendezvous import join
 from disagg_worker.engine.sizing import sized_runner
+from disagg_worker.kernels.cache import keep_kernels_in
 from disagg_worker.kernels.kv_cache import KV_LAYOUT_VERSION
 from disagg_worker.model import files
 from disagg_worker.model.backends import choose_backend, choose_dtype
@@ -28,6 +31,7 @@ from disagg_worker.model.device import Device, claim
 from disagg_worker.model.executor import Executor
 from disagg_worker.model.gpu import await_memory
 from disagg_worker.model.quantization.ranks import check_groups
+from disagg_worker.model.shard import Shard
 from disagg_worker.model.tokenizer import TokenizerFiles
 from disagg_worker.model.transformer import Transformer
 from disagg_worker.model.warm_up import timed_steps
@@ -39,6 +43,7 @@ from disagg_worker.scheduling.gate_hooks import GateHooks
 from disagg_worker.scheduling.limits import Limits
 from disagg_worker.scheduling.scheduler import Scheduler
 from disagg_worker.transfer.guard import Guard
+from disagg_worker.transfer.transport import silence_variables
 
 T = TypeVar("T")
 _LONGEST_HUB_PAUSE_SECONDS = 32
@@ -50,7 +55,9 @@ def start(settings: WorkerSettings, rank_config: RankConfig, channel: Channel) -
         channel.send(Loading(Progress(activity=activity, done=done, total=total)))
 
     rank = rank_config.rank
-    device = claim(settings.device, settings.local_index + rank, settings.local_ranks, settings.ranks)
+    index_in_pod = settings.ranks_of(settings.node).index(rank)
+    together = min(settings.ranks, settings.local_ranks)
+    device = claim(settings.device, settings.local_index + index_in_pod, settings.local_ranks, together)
     torch.set_num_threads(device.torch_threads)
     if device.is_gpu:
         await_memory(device.torch_device, device.fraction, report)
@@ -68,9 +75,13 @@ def start(settings: WorkerSettings, rank_config: RankConfig, channel: Channel) -
     tokenizer_files = TokenizerFiles(folder, settings.model.name)
     tokenizer = tokenizer_files.load() if settings.decodes and rank == 0 else None
     dtype = choose_dtype(settings.model.dtype, config.stored_dtype, device)
+    if settings.nodes > 1:
+        _check_same_dtype(shard, dtype, device)
     report("Preparing the kernels")
+    if kernel_cache := os.environ.get(KERNEL_CACHE):
+        keep_kernels_in(Path(kernel_cache))
     backend, backend_note = choose_backend(device, dtype)
-    weights = _weights(settings, folder, dtype, device, channel)
+    weights = _weights(settings, folder, dtype, device, channel, hashes=index_in_pod == 0)
     model = Transformer(
         architecture,
         weights,
@@ -82,7 +93,7 @@ def start(settings: WorkerSettings, rank_config: RankConfig, channel: Channel) -
     )
     if backend.name == "native":
         torch.set_num_threads(1)  # torch's idle threads spin, on the cores of the kernels' own
-    report("Warming up")
+    report(WARMING_UP)
     runner, limits = sized_runner(settings, model, device)
     fit = CostFit()
     if settings.borrows:  # the router must know its costs before it has served anything
@@ -95,6 +106,7 @@ def start(settings: WorkerSettings, rank_config: RankConfig, channel: Channel) -
     if settings.transfers:
         from disagg_worker.transfer.nixl_reads import NixlReads  # Linux only
 
+        os.environ.update(silence_variables(os.environ, settings.peer_timeout))
         own.reads = reads = NixlReads(rank_config.incarnation, rank, runner.caches, channel.wake)
         pool = reads.pool
         transport = reads.transport
@@ -102,7 +114,8 @@ def start(settings: WorkerSettings, rank_config: RankConfig, channel: Channel) -
         own.guard = Guard(connector, runner.caches, settings.peer_timeout, channel.wake)
 
     def joined() -> Joined:
-        return Joined(pool, f"{architecture.digest()} {weights.source()}")
+        contents = f"{architecture.digest()} {weights.identity()}" if index_in_pod == 0 else None
+        return Joined(pool, f"{architecture.digest()} {weights.source()}", contents)
 
     if rank:
         channel.send(joined())
@@ -135,6 +148,16 @@ def start(settings: WorkerSettings, rank_config: RankConfig, channel: Channel) -
     )
     channel.send(joined())
     return engine
+
+
+def _check_same_dtype(shard: Shard, dtype: torch.dtype, device: Device) -> None:
+    """`auto` goes by the hardware, and a collective would add up the bytes of two types all the same."""
+    own = zlib.crc32(str(dtype).encode())
+    if shard.least(own, device.torch_device) != -shard.least(-own, device.torch_device):
+        problem = (
+            "The worker's pods are on different hardware, and chose different dtypes. Set spec.model.dtype."
+        )
+        raise WorkerError(Reason.INVALID_SPEC, problem)
 
 
 def _describe(
@@ -199,12 +222,24 @@ def _from_hub(fetch: Callable[[], T], channel: Channel) -> T:
 
 
 def _weights(
-    settings: WorkerSettings, folder: Path, dtype: torch.dtype, device: Device, channel: Channel
+    settings: WorkerSettings,
+    folder: Path,
+    dtype: torch.dtype,
+    device: Device,
+    channel: Channel,
+    *,
+    hashes: bool,
 ) -> Weights:
     if settings.model.random_weights:
         return RandomWeights(dtype, device.torch_device)
-    paths = _from_hub(
+    found = _from_hub(
         lambda: files.weight_files(settings.model, folder, lambda progress: channel.send(Loading(progress))),
         channel,
     )
-    return StoredWeights(paths, dtype, device.torch_device)
+    patient = dataclasses.replace(
+        found, download=lambda path: _from_hub(lambda: found.download(path), channel)
+    )
+    weights = StoredWeights(patient, dtype, device.torch_device)
+    if hashes:
+        weights.start_hashing()
+    return weights

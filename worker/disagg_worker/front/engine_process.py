@@ -1,4 +1,4 @@
-"""The front's handle on its ranks' processes."""
+"""The processes of one pod's ranks, as their front or agent holds them."""
 
 import asyncio
 import contextlib
@@ -8,11 +8,12 @@ import pickle
 import signal
 import socket
 import sys
-from collections.abc import AsyncIterator
-from typing import NamedTuple, Self
+from collections.abc import AsyncIterator, Sequence
+from typing import NamedTuple
 
 from disagg_core import process
-from disagg_worker.engine.messages import HEADER, Command, RankConfig, Update, frame
+from disagg_worker.engine.messages import HEADER, Command, Exited, RankConfig, Rendezvous, Update, frame
+from disagg_worker.front.memory import oom_kills
 
 _DUMP_SECONDS = 0.3
 
@@ -27,67 +28,89 @@ class _Rank(NamedTuple):
 
 
 class EngineProcesses:
-    def __init__(self, ranks: list[_Rank]) -> None:
-        self._ranks = ranks
-        self.pids = [rank.child.pid for rank in ranks]
+    def __init__(self) -> None:
+        self._ranks: dict[int, _Rank] = {}
 
-    @classmethod
-    async def start(cls, incarnation: str, count: int) -> Self:
+    @property
+    def pids(self) -> list[int]:
+        return [rank.child.pid for rank in self._ranks.values()]
+
+    async def lead(self, incarnation: str, count: int, remote: Sequence[socket.socket] = ()) -> Rendezvous:
+        """Starts ranks from 0. `remote` has a link to each rank in another pod, which rank 0 takes over."""
         with contextlib.ExitStack() as inherited:
+            pairs = [[*map(inherited.enter_context, socket.socketpair())] for _ in range(1, count)]
+            links = [*(pair[0] for pair in pairs), *map(inherited.enter_context, remote)]
+            host = remote[0].getsockname()[0] if remote else "127.0.0.1"
+            family = remote[0].family if remote else socket.AF_INET
+            store = inherited.enter_context(socket.create_server((host, 0), family=family)) if links else None
+            meeting = Rendezvous(host=host, port=store.getsockname()[1] if store else 0, own_host=host)
+            await self._start(0, incarnation, meeting, links, store)
+            for rank, pair in enumerate(pairs, 1):
+                await self._start(rank, incarnation, meeting, [pair[1]])
+        return meeting
 
-            def share(end: socket.socket) -> int:
-                return inherited.enter_context(end).fileno()
+    async def follow(self, incarnation: str, store_port: int, links: dict[int, socket.socket]) -> None:
+        """Starts a rank for each link to rank 0."""
+        for rank, link in links.items():
+            meeting = Rendezvous(host=link.getpeername()[0], port=store_port, own_host=link.getsockname()[0])
+            await self._start(rank, incarnation, meeting, [link])
 
-            links, ranks = [[*map(share, socket.socketpair())] for _ in range(1, count)], []
-            store = socket.create_server(("127.0.0.1", 0)) if links else None
-            for rank in range(count):
-                ours, theirs = socket.socketpair()
-                rank_config = RankConfig(
-                    rank=rank,
-                    incarnation=incarnation,
-                    front=share(theirs),
-                    links=[links[rank - 1][1]] if rank else [link[0] for link in links],
-                    store=share(store) if store and not rank else None,
-                    store_port=store.getsockname()[1] if store else 0,
-                )
-                child = await asyncio.create_subprocess_exec(
-                    *process.module_command("disagg_worker.engine"),
-                    rank_config.model_dump_json(),
-                    pass_fds=[
-                        rank_config.front,
-                        *rank_config.links,
-                        *([rank_config.store] if rank_config.store else []),
-                    ],
-                    env=process.child_environment(_HUGE_PAGES),
-                )
-                ranks.append(_Rank(child, *await asyncio.open_connection(sock=ours)))
-        return cls(ranks)
+    async def _start(
+        self,
+        rank: int,
+        incarnation: str,
+        meeting: Rendezvous,
+        links: list[socket.socket],
+        store: socket.socket | None = None,
+    ) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            rank_config = RankConfig(
+                rank=rank,
+                incarnation=incarnation,
+                front=theirs.fileno(),
+                links=[link.fileno() for link in links],
+                store=store.fileno() if store else None,
+                rendezvous=meeting,
+            )
+            child = await asyncio.create_subprocess_exec(
+                *process.module_command("disagg_worker.engine"),
+                rank_config.model_dump_json(),
+                pass_fds=rank_config.descriptors,
+                env=process.child_environment(_HUGE_PAGES),
+            )
+        self._ranks[rank] = _Rank(child, *await asyncio.open_connection(sock=ours))
 
     def send(self, command: Command) -> None:
         if not (writer := self._ranks[0].writer).is_closing():
             writer.write(frame(command))
 
     async def updates(self, rank: int) -> AsyncIterator[Update]:
-        """Ends when the rank does."""
-        reader = self._ranks[rank].reader
-        with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
+        """The last one says how the rank has exited."""
+        child, reader, writer = self._ranks[rank]
+        earlier_kills = oom_kills()
+        with contextlib.closing(writer), contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
             while True:
                 header = await reader.readexactly(HEADER.size)
                 yield pickle.loads(await reader.readexactly(*HEADER.unpack(header)))
-
-    async def wait(self, rank: int) -> int:
-        return await self._ranks[rank].child.wait()
+        yield Exited(await child.wait(), out_of_memory=oom_kills() > earlier_kills)
 
     async def dump_stacks(self) -> None:
         """To the worker's log, a rank at a time. A stopped process has to run again for that."""
-        for rank in self._ranks:
+        for rank in self._ranks.values():
             _signal_main_thread(rank, signal.SIGUSR1)
             _signal(rank, signal.SIGCONT)
             await asyncio.sleep(_DUMP_SECONDS / len(self._ranks))
 
     def kill(self) -> None:
-        for rank in self._ranks:
+        for rank in self._ranks.values():
             _signal(rank, signal.SIGKILL)
+
+    async def end(self) -> None:
+        """Returns once the ranks are gone, and with them their hold on the GPUs."""
+        self.kill()
+        for rank in self._ranks.values():
+            await rank.child.wait()
 
 
 def _signal(rank: _Rank, number: int) -> None:

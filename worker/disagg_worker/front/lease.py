@@ -13,16 +13,12 @@ from aiohttp import web
 from pydantic import ValidationError
 
 from disagg_core import wire
+from disagg_core.deadline import ping_interval
 from disagg_core.errors import Code
 from disagg_core.worker_status import describe_mismatch
 from disagg_worker.engine.messages import Abort, EndLease, StartPrefill
 from disagg_worker.front.legs import OpenLeg
 from disagg_worker.front.worker import Worker
-
-
-def ping_interval(peer_timeout: float) -> float:
-    """aiohttp pings after this much silence, and gives up after half as much again."""
-    return peer_timeout * 2 / 3
 
 
 async def serve_subscription(worker: Worker, request: web.Request) -> web.StreamResponse:

@@ -16,6 +16,7 @@ from disagg_core.credentials import is_authorized
 from disagg_core.errors import Code
 from disagg_core.tracing import Tracer
 from disagg_worker.engine.messages import Abort
+from disagg_worker.front import group_wire
 from disagg_worker.front.lease import serve_subscription
 from disagg_worker.front.legs import OpenLeg
 from disagg_worker.front.metrics import exposition
@@ -55,6 +56,10 @@ class Routes:
             orders += [("POST", "/prefill", self._prefill), ("GET", "/subscribe", self._subscribe)]
         if self._worker.settings.decodes:
             orders.append(("POST", "/generate", self._generate))
+        if self._worker.settings.nodes > 1:
+            followers = self._worker.followers
+            orders.append(("GET", group_wire.LINK_ROUTE, followers.accept_link))
+            orders.append(("GET", group_wire.AGENT_ROUTE, followers.accept_agent))
         for method, path, handler in orders:
             app.router.add_route(method, path, self._with_token(handler))
         return app
@@ -71,7 +76,7 @@ class Routes:
         return web.Response()
 
     async def _ready(self, request: web.Request) -> web.Response:
-        return web.Response(status=200 if self._worker.state == "Serving" and self._worker.reached else 503)
+        return web.Response(status=200 if self._worker.is_ready else 503)
 
     async def _status(self, request: web.Request) -> web.Response:
         return web.json_response(text=self._worker.status(f"http://{request.host}").model_dump_json())

@@ -8,10 +8,10 @@ import aiohttp
 from pydantic import ValidationError
 
 from disagg_core import wire
+from disagg_core.deadline import ping_interval
 from disagg_core.errors import Code
 from disagg_core.worker_status import describe_mismatch
 from disagg_worker.engine.messages import Confirmed, Offered, Unpaired
-from disagg_worker.front.lease import ping_interval
 from disagg_worker.front.legs import OpenLeg
 from disagg_worker.front.worker import Worker
 
@@ -39,6 +39,7 @@ async def subscribe(worker: Worker, session: aiohttp.ClientSession, leg: OpenLeg
             finally:
                 releasing.cancel()
     except (aiohttp.ClientError, OSError, aiohttp.WSMessageTypeError, ValidationError):
+        worker.unreachable.add(source, session)
         problem = f"closed its subscription with {worker.settings.name}, or was silent for {timeout:g} s."
         leg.tell(wire.Failure(Code.CTX_FAILED, f"The CTX worker {source.name} {problem}"))
 

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import time
+from datetime import UTC, datetime
 from pathlib import Path
 
 from disagg_core import process, wire
@@ -16,13 +17,27 @@ from disagg_core.worker_status import (
     Fault,
     GateFailure,
     Progress,
+    Start,
     State,
     WorkerStatus,
 )
-from disagg_worker.engine.messages import ArmGate, Heartbeat, Joined, Loaded, Loading, Report, Turned, Update
+from disagg_worker.engine.messages import (
+    ArmGate,
+    Exited,
+    Heartbeat,
+    Joined,
+    Loaded,
+    Loading,
+    Report,
+    Turned,
+    Update,
+)
+from disagg_worker.front.contexts import UnreachableContexts
 from disagg_worker.front.engine_process import EngineProcesses
+from disagg_worker.front.followers import Followers
+from disagg_worker.front.group_wire import Begin, FromRank
 from disagg_worker.front.legs import Legs
-from disagg_worker.front.memory import oom_kills
+from disagg_worker.front.loading import Startup
 from disagg_worker.front.watchdog import Watchdog
 from disagg_worker.scheduling.output import in_full
 
@@ -39,6 +54,8 @@ class Worker:
         self.settings = settings
         self.incarnation = incarnation
         self.engine = engine
+        self.followers = Followers(settings)
+        self.unreachable = UnreachableContexts()
         self.legs = Legs(settings.peer_timeout)
         self.state: State = "Loading"
         self.loaded: Loaded | None = None
@@ -46,10 +63,11 @@ class Worker:
         self.reached = False
         self.fault: Fault | None = None
         self.exit_code: asyncio.Future[int] = asyncio.Future()
-        self._progress: Progress | None = Progress(activity="Starting")
+        # This process has done nothing yet but compute, so that time stands for its age.
+        self._startup = Startup(settings.ranks, time.monotonic() - time.process_time())
+        self._start: Start | None = None
         self._activity = Activity()
         self._watchdog = Watchdog(settings.ranks, settings.stall_timeout)
-        self._joined: dict[int, Joined] = {}
         self._draining_since: float | None = None
         self._down_since = 0.0
         self._arm_gate = bool(settings.fill_gate and settings.fill_gate.once)
@@ -59,8 +77,12 @@ class Worker:
         return self.state in ("Serving", "Draining")
 
     @property
+    def is_ready(self) -> bool:
+        return self.state == "Serving" and self.reached
+
+    @property
     def pools(self) -> list[wire.Pool]:
-        return [joined.pool for _, joined in sorted(self._joined.items()) if joined.pool]
+        return [joined.pool for _, joined in sorted(self._startup.joined.items()) if joined.pool]
 
     @property
     def transport(self) -> wire.Transport:
@@ -81,7 +103,8 @@ class Worker:
             reached=self.reached,
             fingerprint=self.fingerprint,
             model=loaded.model if loaded else None,
-            progress=self._progress,
+            progress=self._progress(),
+            start=self._start,
             backend=loaded.backend if loaded else None,
             backend_note=loaded.backend_note if loaded else None,
             capabilities=[
@@ -89,6 +112,8 @@ class Worker:
             ],
             transport=self.transport,
             ranks=self.settings.ranks,
+            nodes=self.settings.nodes,
+            unreachable=self.unreachable.incarnations,
             engine_pids=self.engine.pids,
             max_batch_size=self.settings.max_batch_size,
             max_batch_tokens=loaded.max_batch_tokens if loaded else None,
@@ -96,6 +121,13 @@ class Worker:
             fault=self.fault,
             **activity,
         )
+
+    def _progress(self) -> Progress | None:
+        if self.state != "Loading":
+            return None
+        if missing := self.followers.missing:
+            return Progress(activity=f"Waiting for {', '.join(missing[:4])} to join")
+        return self._startup.slowest.progress
 
     def heard(self, heartbeat: wire.Heartbeat) -> None:
         self.legs.heard_from(heartbeat.router, time.monotonic())
@@ -118,19 +150,27 @@ class Worker:
             wait = max(0, self._down_since + _LAST_WORD_SECONDS - time.monotonic())
             asyncio.get_running_loop().call_later(wait, self._exit, 0)
 
+    async def run_ranks(self) -> None:
+        """Starts the ranks once the group has all its pods, and hands on what they say."""
+        own = self.settings.ranks_of(0)
+        meeting = await self.engine.lead(self.incarnation, len(own), await self.followers.formed)
+        self.followers.tell(Begin(self.incarnation, meeting.port))
+        await asyncio.gather(*map(self.listen, own), self._listen_to_followers())
+
     async def listen(self, rank: int) -> None:
-        """Hands on what a rank says. When it ends, so do the others."""
-        earlier_kills = oom_kills()
         async for update in self.engine.updates(rank):
             self._take(rank, update)
-        ending = process.describe_exit(await self.engine.wait(rank))
-        fault = Fault(reason=Reason.CRASHED, message=f"{self._engine_of(rank)} {ending}.")
-        if oom_kills() > earlier_kills:
-            limit = f"spec.{self.settings.role}.resources.limits.memory"
-            problem = f"{self._engine_of(rank)} ran out of memory. Raise {limit}."
-            fault = Fault(reason=Reason.OUT_OF_MEMORY, message=problem)
-        self._go_down("Failed", fault)
-        self.engine.kill()
+
+    async def _listen_to_followers(self) -> None:
+        while True:
+            match await self.followers.news.get():
+                case FromRank(rank, update):
+                    self._take(rank, update)
+                case "drain":
+                    self.drain()
+                case Fault() as loss:
+                    self._go_down("Stalled" if loss.reason is Reason.WORKER_STALLED else "Failed", loss)
+                    self._kill_ranks()
 
     def _take(self, rank: int, update: Update) -> None:
         match update:
@@ -146,33 +186,53 @@ class Worker:
                 self._watchdog.turned(rank, update.step_seconds, time.monotonic())
             case Heartbeat(collectives):
                 self._watchdog.heard(rank, collectives, time.monotonic())
-            case Loading(progress, fault) if self.state == "Loading" and (fault or not rank):
-                if fault and fault != self.fault:
+            case Loading() if self.state == "Loading":
+                self._startup.take(rank, update, time.monotonic())
+                if (fault := self._startup.slowest.fault) and fault != self.fault:
                     log.warning("%s: %s", fault.reason, fault.message)
-                self._progress, self.fault = progress, fault
+                self.fault = fault
             case Loaded():
                 self.loaded, self.fingerprint = update, update.model.identity.fingerprint
             case Joined():
-                self._joined[rank] = update
-                if len({joined.checkpoint for joined in self._joined.values()}) > 1:
-                    problem = "The ranks loaded different files, as the model changed while they started."
-                    self._go_down("Failed", Fault(reason=Reason.CRASHED, message=problem))
-                if self.loaded and len(self._joined) == self.settings.ranks and self.state == "Loading":
-                    self.state, self._progress, self.fault = "Serving", None, None
-                    log.info(
-                        "Serving on %s, on the %s back end%s, with %d KV blocks%s.",
-                        self.loaded.model.device,
-                        self.loaded.backend,
-                        f" ({note.rstrip('.')})" if (note := self.loaded.backend_note) else "",
-                        self._activity.blocks.total,
-                        f" and {more.total} for windows or state"
-                        if (more := self._activity.bounded_blocks)
-                        else "",
-                    )
+                self._join(rank, update)
+            case Exited():
+                self._go_down("Failed", self._describe_exit(rank, update), rank)
+                self._kill_ranks()
             case Fault():
                 if self.settings.ranks > 1 and not update.reason.incurable:
                     update.message = f"On rank {rank}: {update.message}"
-                self._go_down("Failed", update)
+                self._go_down("Failed", update, rank)
+
+    def _join(self, rank: int, joined: Joined) -> None:
+        startup = self._startup
+        startup.take(rank, joined, time.monotonic())
+        if problem := startup.disagreement(len(self.settings.ranks_of(0))):
+            self._go_down("Failed", Fault(reason=Reason.CRASHED, message=problem))
+        if not (self.loaded and len(startup.joined) == self.settings.ranks and self.state == "Loading"):
+            return
+        self.state = "Serving"
+        self.fault = None
+        self._start = Start(time=datetime.now(UTC), stages=startup.stages)
+        log.info(
+            "Serving on %s, on the %s back end%s, with %d KV blocks%s.",
+            self.loaded.model.device,
+            self.loaded.backend,
+            f" ({note.rstrip('.')})" if (note := self.loaded.backend_note) else "",
+            self._activity.blocks.total,
+            f" and {more.total} for windows or state" if (more := self._activity.bounded_blocks) else "",
+        )
+
+    def _describe_exit(self, rank: int, exited: Exited) -> Fault:
+        engine = self._engine_of(rank)
+        if exited.out_of_memory:
+            limit = f"spec.{self.settings.role}.resources.limits.memory"
+            return Fault(reason=Reason.OUT_OF_MEMORY, message=f"{engine} ran out of memory. Raise {limit}.")
+        return Fault(reason=Reason.CRASHED, message=f"{engine} {process.describe_exit(exited.code)}.")
+
+    def _kill_ranks(self) -> None:
+        """This also ends the reads that peers have in flight from them."""
+        self.engine.kill()
+        self.followers.tell("kill")
 
     def _engine_of(self, rank: int) -> str:
         return f"The engine of rank {rank}" if self.settings.ranks > 1 else "The engine"
@@ -184,6 +244,7 @@ class Worker:
             await asyncio.sleep(_TICK_SECONDS)
             now, was_paused = time.monotonic(), time.monotonic() - last > 5 * _TICK_SECONDS
             last = now
+            self.followers.share_readiness(self.is_ready)
             if was_paused or not self.working:  # what came during a pause of ours has not been read yet
                 continue
             self.legs.drop_silent_routers(ROLE_FAILED[settings.role], settings.name, now)
@@ -197,9 +258,10 @@ class Worker:
             f"{self._engine_of(rank)} made no progress for {self.settings.stall_timeout:g} s "
             "(spec.recovery.stallTimeoutSeconds). Its stacks are in the worker's log."
         )
-        self._go_down("Stalled", Fault(reason=Reason.WORKER_STALLED, message=problem))
+        self._go_down("Stalled", Fault(reason=Reason.WORKER_STALLED, message=problem), rank)
+        self.followers.tell("dumpStacks")
         await self.engine.dump_stacks()
-        self.engine.kill()  # which also ends the reads that peers have in flight from it
+        self._kill_ranks()
 
     def _continue_drain(self, elapsed: float) -> None:
         if (gate := self._activity.fill_gate) and gate.closed:
@@ -212,11 +274,15 @@ class Worker:
                 leg.tell(self.failure("it is shutting down, and spec.recovery.drainSeconds has passed."))
             self._exit(0)
 
-    def _go_down(self, state: State, fault: Fault) -> None:
+    def _go_down(self, state: State, fault: Fault, rank: int = 0) -> None:
+        """The fault of a rank in another pod names that pod."""
         if self.state in DOWN or self.exit_code.done():
             return
+        if node := rank // len(self.settings.ranks_of(0)):
+            fault = fault.of_pod(self.settings.pod_name(node))
         log.error("%s: %s", fault.reason, fault.message)
-        self.state, self.fault, self._progress = state, fault, None
+        self.state = state
+        self.fault = fault
         self._down_since = time.monotonic()
         if self.settings.last_words:
             Path(self.settings.last_words).write_text(fault.model_dump_json())

@@ -1,15 +1,15 @@
-"""Finding a model's files, in a folder or on the hub, and naming their contents."""
+"""Finding a model's files, in a folder or on the hub."""
 
-import hashlib
 import json
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from disagg_core.errors import Reason, WorkerError
 from disagg_core.spec import Model
 from disagg_core.tokenizer import TOKENIZER_FILES
+from disagg_worker.model.checksums import hub_checksums, is_cached
 from disagg_worker.model.hub import Report, download_snapshot, download_weights, has_file
 
 MODELOPT_FILE = "hf_quant_config.json"
@@ -18,6 +18,16 @@ _INDEX_SUFFIX = ".safetensors.index.json"
 _SINGLE = f"model{_SUFFIX}"
 _INDEX = f"model{_INDEX_SUFFIX}"
 _SMALL_FILES = ["generation_config.json", MODELOPT_FILE, _INDEX, *TOKENIZER_FILES]
+
+
+@dataclass(frozen=True)
+class WeightFiles:
+    paths: list[Path]
+    checksums: dict[Path, str] = field(default_factory=dict)
+    """Those that the hub states."""
+    absent: dict[Path, list[str]] = field(default_factory=dict)
+    """The shards that are still on the hub, with the tensors that the index gives each."""
+    download: Callable[[Path], None] = lambda path: None
 
 
 def locate(model: Model) -> Path:
@@ -38,24 +48,50 @@ def locate(model: Model) -> Path:
     return folder
 
 
-def weight_files(model: Model, folder: Path, report: Report) -> list[Path]:
-    """Returns those that transformers takes: what the config names, the single file, or the shards."""
+def weight_files(model: Model, folder: Path, report: Report) -> WeightFiles:
+    """Returns those that transformers takes: what the config names, the single file, or the shards.
 
-    def fetch(name: str, activity: str) -> Path:
-        if Path(name).is_absolute() or ".." in Path(name).parts:
-            raise WorkerError(
-                Reason.INVALID_MODEL, f"{model.name} names {name}, which is outside its folder."
-            )
+    A shard whose checksum is known stays on the hub, until a rank needs one of its tensors.
+    """
+
+    def fetch(name: str, activity: str) -> None:
         if not (_is_local(model) or (folder / name).is_file()):
             download_weights(model, folder, name, activity, report)
-        if not (name.endswith((_SUFFIX, _INDEX_SUFFIX)) and (folder / name).is_file()):
-            raise WorkerError(Reason.INVALID_MODEL, f"{model.name} has no {name}. Only safetensors are read.")
-        return folder / name
+        if not (folder / name).is_file():
+            raise _no_such_file(model, name)
+
+    def download(path: Path) -> None:
+        number = paths.index(path)
+        fetch(names[number], f"Downloading weights {number + 1}/{len(names)}")
 
     named = read_json(folder / "config.json").get("transformers_weights")
-    entry = str(named or (_INDEX if _is_sharded(model, folder) else _SINGLE))
-    names = _shards(fetch(entry, "Downloading the index")) if entry.endswith(_INDEX_SUFFIX) else [entry]
-    return [fetch(name, f"Downloading weights {number}/{len(names)}") for number, name in enumerate(names, 1)]
+    entry = _checked(model, str(named or (_INDEX if _is_sharded(model, folder) else _SINGLE)))
+    shards: dict[str, list[str]] = {}
+    if entry.endswith(_INDEX_SUFFIX):
+        fetch(entry, "Downloading the index")
+        shards = _shards(folder / entry)
+    else:
+        fetch(entry, "Downloading weights 1/1")
+    names = [_checked(model, name) for name in shards] if entry.endswith(_INDEX_SUFFIX) else [entry]
+    paths = [folder / name for name in names]
+    checksums = {} if _is_local(model) else hub_checksums(model, folder, names)
+    for path in paths:
+        if path not in checksums:
+            download(path)
+    absent = {folder / name: tensors for name, tensors in shards.items() if not (folder / name).is_file()}
+    return WeightFiles(paths, checksums, absent, download)
+
+
+def _checked(model: Model, name: str) -> str:
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise WorkerError(Reason.INVALID_MODEL, f"{model.name} names {name}, which is outside its folder.")
+    if not name.endswith((_SUFFIX, _INDEX_SUFFIX)):
+        raise _no_such_file(model, name)
+    return name
+
+
+def _no_such_file(model: Model, name: str) -> WorkerError:
+    return WorkerError(Reason.INVALID_MODEL, f"{model.name} has no {name}. Only safetensors are read.")
 
 
 def _is_sharded(model: Model, folder: Path) -> bool:
@@ -64,16 +100,20 @@ def _is_sharded(model: Model, folder: Path) -> bool:
     try:
         return _is_local(model) or not has_file(model, folder, _SINGLE)
     except WorkerError:
-        if all((folder / name).is_file() for name in _shards(folder / _INDEX)):
+        if all(is_cached(folder, name) for name in _shards(folder / _INDEX)):
             return True  # a model that is in the cache starts without the hub
         raise
 
 
-def _shards(index: Path) -> list[str]:
+def _shards(index: Path) -> dict[str, list[str]]:
+    """Returns the tensors of each file, in the order of the files' names."""
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict):
         raise WorkerError(Reason.INVALID_MODEL, f"{index.name} has no weight_map.")
-    return sorted(set(map(str, weight_map.values())))
+    shards: dict[str, list[str]] = {}
+    for tensor, name in weight_map.items():
+        shards.setdefault(str(name), []).append(tensor)
+    return dict(sorted(shards.items()))
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -82,19 +122,6 @@ def read_json(path: Path) -> dict[str, Any]:
         return dict(json.loads(path.read_bytes())) if path.exists() else {}
     except (ValueError, TypeError) as error:
         raise WorkerError(Reason.INVALID_MODEL, f"{path.name} is not a JSON object: {error}") from error
-
-
-def content_hash(paths: list[Path]) -> str:
-    def one(path: Path) -> bytes:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").digest()
-
-    with ThreadPoolExecutor(8) as threads:
-        return combined_hash(threads.map(one, paths))
-
-
-def combined_hash(digests: Iterable[bytes]) -> str:
-    return hashlib.sha256(b"".join(digests)).hexdigest()[:16]
 
 
 def _is_local(model: Model) -> bool:

@@ -23,7 +23,7 @@ _STORAGE_ERRORS = (errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.
 
 
 def download_snapshot(model: Model, names: list[str]) -> Path:
-    with _hub_faults(model):
+    with hub_faults(model):
         disable_progress_bars()
         _limit_every_wait()
         return Path(hub.snapshot_download(model.name, revision=model.revision, allow_patterns=names))
@@ -31,19 +31,25 @@ def download_snapshot(model: Model, names: list[str]) -> Path:
 
 def download_weights(model: Model, snapshot: Path, name: str, activity: str, report: Report) -> None:
     bar = _progress_bar(activity, report)
-    with _hub_faults(model):
+    with hub_faults(model):
         # A snapshot's folder is named for its commit, which a branch may since have left.
         hub.hf_hub_download(model.name, name, revision=snapshot.name, tqdm_class=bar)
 
 
 def has_file(model: Model, snapshot: Path, name: str) -> bool:
     """This asks once, where a download would try an unreachable hub for minutes."""
-    with _hub_faults(model):
+    with hub_faults(model):
         try:
             hub.get_hf_file_metadata(hub.hf_hub_url(model.name, name, revision=snapshot.name))
         except hub_errors.RemoteEntryNotFoundError:
             return False
     return True
+
+
+def file_tag(model: Model, snapshot: Path, name: str) -> str:
+    """For a large file, the hub's tag is its SHA-256."""
+    with hub_faults(model):
+        return hub.get_hf_file_metadata(hub.hf_hub_url(model.name, name, revision=snapshot.name)).etag or ""
 
 
 @cache
@@ -79,7 +85,7 @@ def _progress_bar(activity: str, report: Report) -> Any:
 
 
 @contextmanager
-def _hub_faults(model: Model) -> Iterator[None]:
+def hub_faults(model: Model) -> Iterator[None]:
     try:
         yield
     except Exception as error:

@@ -7,7 +7,7 @@ from typing import Any
 from disagg_core.errors import Reason, WorkerError
 from disagg_core.tokenizer import TOKENIZER_FILES, load_tokenizer
 from disagg_core.worker_status import FINGERPRINTED_TOKENIZER_FILES
-from disagg_worker.model.files import combined_hash
+from disagg_worker.model.checksums import combined_hash
 
 
 class TokenizerFiles:

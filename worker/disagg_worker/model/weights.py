@@ -11,7 +11,8 @@ from torch import Tensor
 
 from disagg_core.errors import Reason, WorkerError
 from disagg_worker.kernels.quantized import Quantized
-from disagg_worker.model.files import content_hash
+from disagg_worker.model.checksums import ContentHash
+from disagg_worker.model.files import WeightFiles
 from disagg_worker.model.quantization.layouts import Reader
 from disagg_worker.model.quantization.matrices import columns_of, sorted_by_group
 from disagg_worker.model.quantization.noise import random_matrix
@@ -68,23 +69,41 @@ class Weights(Protocol):
 
 
 class StoredWeights:
-    def __init__(self, paths: list[Path], dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, files: WeightFiles, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype = dtype
         self.device = device
-        self._paths = paths
-        self._versions = list(map(_version, paths))
+        self._source = files
+        self._versions = self._read_versions()
+        self._hash: ContentHash | None = None
         self._files: dict[str, tuple[Any, str]] = {}  # with the tensor's name in that file
-        for path in paths:
-            try:
-                file = safe_open(path, "pt")
-            except SafetensorError as error:
-                raise WorkerError(Reason.INVALID_MODEL, f"{path.name} is damaged: {error}") from error
-            self._files |= {_full_name(name): (file, name) for name in file.keys()}  # noqa: SIM118
-        self._untaken = set(self._files)
+        self._absent = {_full_name(name): path for path, names in files.absent.items() for name in names}
+        self._untaken = set(self._absent)
         self._left = [r".*rotary_emb\.inv_freq"]
+        for path in files.paths:
+            if path not in files.absent:
+                self._open(path)
+
+    def _open(self, path: Path) -> None:
+        try:
+            file = safe_open(path, "pt")
+        except SafetensorError as error:
+            raise WorkerError(Reason.INVALID_MODEL, f"{path.name} is damaged: {error}") from error
+        for name in map(_full_name, self._source.absent.get(path, ())):  # the file itself has the last word
+            self._absent.pop(name, None)
+            self._untaken.discard(name)
+        found = {_full_name(name): (file, name) for name in file.keys()}  # noqa: SIM118
+        self._untaken |= found.keys()
+        self._files |= found
+
+    def _has(self, name: str) -> bool:
+        """This downloads the tensor's shard, if need be."""
+        if path := self._absent.get(name):
+            self._source.download(path)
+            self._open(path)
+        return name in self._files
 
     def shape(self, name: str) -> tuple[int, ...] | None:
-        if name not in self._files:
+        if not self._has(name):
             return None
         file, stored_name = self._files[name]
         return tuple(file.get_slice(stored_name).get_shape())
@@ -102,7 +121,7 @@ class StoredWeights:
 
     def raw(self, name: str, part: Part = ()) -> Tensor:
         """Returns a tensor on the host as it is stored, which may be a view of its file."""
-        if name not in self._files:
+        if not self._has(name):
             raise WorkerError(Reason.INVALID_MODEL, f"The weights have no {name}.")
         self._untaken.discard(name)
         file, stored_name = self._files[name]
@@ -125,7 +144,7 @@ class StoredWeights:
         return sorted_by_group(whole, groups, wanted.columns)
 
     def largest(self, name: str) -> float | None:
-        return float(self.raw(name).float().max()) if name in self._files else None
+        return float(self.raw(name).float().max()) if self._has(name) else None
 
     def leave(self, pattern: str) -> None:
         self._left.append(pattern)
@@ -140,18 +159,27 @@ class StoredWeights:
             )
             raise WorkerError(Reason.INVALID_MODEL, problem)
 
+    def start_hashing(self) -> ContentHash:
+        self._hash = self._hash or ContentHash(self._source.paths, self._source.checksums)
+        return self._hash
+
     def identity(self) -> str:
-        return content_hash(self._paths)
+        return self.start_hashing().result()
 
     def source(self) -> str:
-        for path, version in zip(self._paths, self._versions, strict=True):
-            if _version(path) != version:
+        for path, version in self._read_versions().items():
+            if version != self._versions[path]:
                 raise WorkerError(Reason.CRASHED, f"{path.name} changed while it was being loaded.")
-        return repr(self._versions)
+        return repr(list(self._versions.values()))
+
+    def _read_versions(self) -> dict[Path, object]:
+        return {path: self._source.checksums.get(path) or _version(path) for path in self._source.paths}
 
     def is_quantized(self, name: str) -> bool:
-        file, stored_name = self._files.get(name, (None, ""))
-        return file is None or file.get_slice(stored_name).get_dtype() not in _PLAIN_DTYPES
+        if not self._has(name):
+            return True
+        file, stored_name = self._files[name]
+        return file.get_slice(stored_name).get_dtype() not in _PLAIN_DTYPES
 
 
 def _version(path: Path) -> tuple[object, ...]:

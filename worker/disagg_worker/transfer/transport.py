@@ -5,6 +5,7 @@ so a GPU gets large ones. A worker that receives a larger segment than it expect
 workers state their sizes, and move KV only where those are the same.
 """
 
+import math
 import re
 from collections.abc import Mapping
 
@@ -27,6 +28,7 @@ _UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
 # UCX cannot connect with far smaller segments, and does not start with larger ones.
 _LEAST_BYTES = 8 * 2**10
 _MOST_BYTES = 32 * 2**20
+_LONGEST_SILENCE_SECONDS = 3600
 
 
 def choose_transport(environment: Mapping[str, str], on_gpu: bool) -> Transport:
@@ -47,6 +49,13 @@ def ucx_variables(environment: Mapping[str, str], transport: Transport, on_gpu: 
     defaults = _GPU_VARIABLES if on_gpu else {}
     variables = {name: environment.get(name) or value for name, value in defaults.items()}
     return variables | {name: str(size) for name, size in transport.variables.items()}
+
+
+def silence_variables(environment: Mapping[str, str], peer_timeout: float) -> dict[str, str]:
+    """A read from a peer behind a cut link holds its blocks until TCP gives up, by default in 15 minutes."""
+    seconds = min(math.ceil(peer_timeout), _LONGEST_SILENCE_SECONDS)
+    defaults = {"UCX_TCP_KEEPIDLE": f"{seconds}s", "UCX_TCP_USER_TIMEOUT": f"{2 * seconds}s"}
+    return {name: environment.get(name) or value for name, value in defaults.items()}
 
 
 def _size(environment: Mapping[str, str], name: str) -> int | None:

@@ -1,0 +1,39 @@
+"""A worker of several pods, as the one replica that the policy sees.
+
+The group has one run, whatever becomes of its containers. So all that goes wrong in it is counted once.
+"""
+
+import dataclasses
+
+from disagg_core.supervision.observation import Ending, Replica
+from disagg_core.worker_status import DOWN, LINK_CLOSED, Fault
+
+
+def as_one(run: str, first: Replica, followers: list[Replica]) -> Replica:
+    pods = [first, *followers]
+    status = first.status
+    # A group that serves has formed again by itself, so the endings of its containers are history.
+    fault = None if status and status.state == "Serving" else _fault(first, followers)
+    if status and status.state in DOWN:
+        status = status.model_copy(update={"fault": fault})
+    return dataclasses.replace(
+        first,
+        run=run,
+        followers=tuple(pod.name for pod in followers),
+        current=all(pod.current for pod in pods),
+        status=status,
+        waiting=next((pod.waiting.of_pod(pod.name) for pod in pods if pod.waiting), None),
+        ended=Ending(run, fault) if fault else None,
+    )
+
+
+def _fault(first: Replica, followers: list[Replica]) -> Fault | None:
+    """A follower fails only by its own fault, and how its container ended says more than the front can."""
+    for pod in followers:
+        if pod.ended:
+            return pod.ended.fault.of_pod(pod.name)
+    if first.status and first.status.state in DOWN and (fault := first.status.fault):
+        # Its ending is about to be seen. If it is not, the front exits with these as its last words.
+        is_ending = any(pod.run and fault.message == f"{pod.name}: {LINK_CLOSED}" for pod in followers)
+        return None if is_ending else fault
+    return first.ended.fault if first.ended else None

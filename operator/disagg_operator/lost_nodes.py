@@ -1,0 +1,47 @@
+"""Pods on a node that Kubernetes has stopped hearing from. It would wait five minutes to replace them.
+
+The operator reads no nodes, which a Role cannot. It goes by the marks that Kubernetes leaves on pods.
+"""
+
+from datetime import datetime
+
+from disagg_core.errors import Reason
+from disagg_core.record import Json
+from disagg_core.worker_status import Fault
+from disagg_operator.merge import items_of
+from disagg_operator.pods import condition, is_leaving
+
+_TAINTS = ("node.kubernetes.io/unreachable", "node.kubernetes.io/not-ready")
+_TOLERATION_SECONDS = 60
+
+
+def lost_node(pod: Json) -> Fault | None:
+    """The node controller clears Ready alone. A kubelet does that only for a readiness gate."""
+    gates = [gate["conditionType"] for gate in pod.get("spec", {}).get("readinessGates", ())]
+    could_be_ready = all(condition(pod, kind).get("status") == "True" for kind in ("ContainersReady", *gates))
+    if not could_be_ready or condition(pod, "Ready").get("status") != "False":
+        return None
+    problem = f"Its node {pod['spec'].get('nodeName')} has stopped answering, so it is replaced."
+    return Fault(reason=Reason.CRASHED, message=problem)
+
+
+def is_stranded(pod: Json, now: datetime) -> bool:
+    """Says whether a pod has been deleted, and no kubelet is there to confirm that it has gone."""
+    if not is_leaving(pod):
+        return False
+    is_evicted = condition(pod, "DisruptionTarget").get("reason") == "DeletionByTaintManager"
+    is_overdue = datetime.fromisoformat(pod["metadata"]["deletionTimestamp"]) < now
+    return lost_node(pod) is not None or (is_evicted and is_overdue)
+
+
+def short_tolerations(template: Json) -> Json:
+    """Returns a patch. A pod that was not ready shows no mark, so Kubernetes is told to evict it sooner."""
+    theirs = items_of(template.get("spec"), "tolerations")
+    evicting = [each.get("key") or None for each in theirs if each.get("effect") in (None, "", "NoExecute")]
+    ours = [
+        {"key": key, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": _TOLERATION_SECONDS}
+        for key in _TAINTS
+        if key not in evicting and None not in evicting
+    ]
+    is_malformed = template.get("spec", {}).get("tolerations", theirs) != theirs
+    return {} if is_malformed else {"spec": {"tolerations": [*theirs, *ours]}}

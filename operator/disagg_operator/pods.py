@@ -1,0 +1,33 @@
+"""Reading the few fields of pods and their controllers that several modules need."""
+
+from datetime import datetime
+
+from disagg_core.record import Json
+from disagg_operator import labels
+
+
+def name_of(thing: Json) -> str:
+    return str(thing["metadata"]["name"])
+
+
+def component_of(thing: Json) -> str:
+    return str(thing["metadata"]["labels"][labels.COMPONENT])
+
+
+def is_leaving(thing: Json) -> bool:
+    return "deletionTimestamp" in thing["metadata"]
+
+
+def condition(thing: Json, kind: str) -> Json:
+    return next((each for each in thing.get("status", {}).get("conditions", ()) if each["type"] == kind), {})
+
+
+def true_since(thing: Json, kind: str) -> datetime | None:
+    """Returns None unless this condition is true."""
+    found = condition(thing, kind)
+    return datetime.fromisoformat(found["lastTransitionTime"]) if found.get("status") == "True" else None
+
+
+def has_front(pod: Json) -> bool:
+    marks = pod["metadata"]["labels"]
+    return labels.WORKER in marks and marks.get(labels.POD_INDEX, "0") == "0"

@@ -1,0 +1,150 @@
+"""Which groups a role keeps, gains and loses in this turn. Decisions only.
+
+The operator does for groups what a Deployment does for pods. A group is never changed, only replaced: for a
+new revision, when it has lost a pod, or when it has been half scheduled for too long. A role that goes from
+one node to several, or back, has a Deployment and groups side by side, and the same pace holds between them.
+"""
+
+import zlib
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from disagg_core.record import Json
+from disagg_core.spec import Role, Spec
+from disagg_operator.groups import Group
+from disagg_operator.pace import Unit, next_step
+from disagg_operator.pods import component_of, condition, name_of
+from disagg_operator.render import settling_seconds
+from disagg_operator.rollover import revision
+from disagg_operator.stateful_sets import WantedGroups
+
+
+@dataclass
+class Regrouping:
+    applied: list[Json] = field(default_factory=list)
+    """The StatefulSets that are to exist, of the current revision."""
+    kept: list[Json] = field(default_factory=list)
+    """The children that are no longer wanted, and that only `retired` may remove."""
+    retired: list[Json] = field(default_factory=list)
+    shrunk: list[tuple[Json, int]] = field(default_factory=list)
+    """Each is a Deployment that gives way to groups, with its new number of replicas."""
+
+
+@dataclass(frozen=True)
+class Regrouper:
+    spec: Spec
+    groups: list[Group]
+    deployments: list[Json]
+    now: datetime
+    salt: str
+    """This makes new names differ from those of groups that are gone."""
+
+    def decide(self, wanted: dict[Role, WantedGroups], children: list[Json]) -> Regrouping:
+        """`children` are the other wanted ones. Groups of a role that has neither go at once."""
+        result = Regrouping()
+        for role, groups in wanted.items():
+            self._towards_groups(role, groups, result)
+        for role in ("ctx", "gen"):
+            for child in children:
+                if child["kind"] == "Deployment" and component_of(child) == role:
+                    self._towards_deployment(role, child, result)
+        return result
+
+    def _towards_groups(self, role: Role, wanted: WantedGroups, result: Regrouping) -> None:
+        current = revision(wanted.template)
+        groups = self._usable(role, result)
+        deployment = self._deployment(role)
+        pods = _units_of(deployment, current=False) if deployment else []
+        units = [self._unit(group, group.revision == current) for group in groups]
+        step = next_step(units + pods, wanted.count, surges=self._surges(role))
+        for group in groups:
+            if group.name in step.retired:
+                result.retired.append(group.stateful_set)
+            elif group.revision == current:
+                result.applied.append(wanted.stateful_set(group.name, self._still_resting(group)))
+        names = wanted.new_names(self.salt, {group.name for group in self.groups})
+        causes = [_cause(group) for group in self._of(role) if self._has_waited_too_long(group)]
+        for _ in range(step.added):
+            result.applied.append(wanted.stateful_set(next(names), causes.pop() if causes else None))
+        if deployment:
+            result.kept.append(deployment)
+            left = sum(pod.name not in step.retired for pod in pods)
+            if not left:
+                result.retired.append(deployment)
+            elif left < len(pods):
+                result.shrunk.append((deployment, left))
+
+    def _towards_deployment(self, role: Role, wanted: Json, result: Regrouping) -> None:
+        groups = self._usable(role, result)
+        deployment = self._deployment(role)
+        pods = _units_of(deployment, current=True) if deployment else []
+        count = wanted["spec"].get("replicas", len(pods) or 1)
+        units = [self._unit(group, current=False) for group in groups]
+        step = next_step(units + pods, count, surges=self._surges(role))
+        result.retired += [group.stateful_set for group in groups if group.name in step.retired]
+
+    def _usable(self, role: Role, result: Regrouping) -> list[Group]:
+        """Retires the groups that can never serve again, and returns the others, the newest first."""
+        usable = []
+        for group in self._of(role):
+            result.kept.append(group.stateful_set)
+            if group.is_broken_up or self._has_waited_too_long(group):
+                result.retired.append(group.stateful_set)
+            else:
+                usable.append(group)
+        return sorted(usable, key=lambda group: (self._age(group), group.name))
+
+    def _unit(self, group: Group, current: bool) -> Unit:
+        if not (since := group.ready_since):
+            return Unit(group.name, current)
+        available = (self.now - since).total_seconds() >= settling_seconds(self.spec)
+        return Unit(group.name, current, ready=True, available=available)
+
+    def _has_waited_too_long(self, group: Group) -> bool:
+        since = group.half_placed_since
+        timeout = self.spec.recovery.scheduling_timeout_seconds
+        return since is not None and (self.now - since).total_seconds() >= timeout
+
+    def _still_resting(self, group: Group) -> str | None:
+        """Groups rest for different times, so that of two which held each other's nodes, one gets all."""
+        share = 0.1 + 0.2 * zlib.crc32(group.name.encode()) / 2**32
+        return (
+            group.resting
+            if self._age(group) < share * self.spec.recovery.scheduling_timeout_seconds
+            else None
+        )
+
+    def _age(self, group: Group) -> float:
+        created = datetime.fromisoformat(group.stateful_set["metadata"]["creationTimestamp"])
+        return (self.now - created).total_seconds()
+
+    def _of(self, role: Role) -> list[Group]:
+        return [group for group in self.groups if group.role == role]
+
+    def _deployment(self, role: Role) -> Json | None:
+        return next((each for each in self.deployments if component_of(each) == role), None)
+
+    def _surges(self, role: Role) -> bool:
+        return self.spec.workers(role).rollout == "Surge"
+
+
+def _units_of(deployment: Json, *, current: bool) -> list[Unit]:
+    status = deployment.get("status", {})
+    return [
+        Unit(
+            f"{name_of(deployment)}/{number}",
+            current,
+            ready=number < status.get("readyReplicas", 0),
+            available=number < status.get("availableReplicas", 0),
+        )
+        for number in range(deployment["spec"]["replicas"])
+    ]
+
+
+def _cause(group: Group) -> str:
+    said = (condition(pod, "PodScheduled").get("message", "") for pod in group.pods.values())
+    return (
+        f"Only {len(group.placed)} of its {len(group.pod_names)} pods got a node within "
+        f"spec.recovery.schedulingTimeoutSeconds, so it has let them go, and will try again. "
+        f"{max(said, key=len)[:500]}"
+    ).strip()

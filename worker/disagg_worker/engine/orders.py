@@ -1,0 +1,87 @@
+"""What rank 0 and the other ranks tell each other.
+
+These links may cross the network, so a frame holds only data: a byte for its kind, and then JSON.
+"""
+
+import base64
+import dataclasses
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from pydantic import TypeAdapter
+
+from disagg_worker.plan import Ints, Plan, SamplerSettings
+from disagg_worker.transfer.interface import ConnectorCopy, Ended, RemoteRead
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Only rank 0 draws, so the others need no logits processors."""
+
+
+class Start(NamedTuple):
+    id: int
+    job: RemoteRead | ConnectorCopy
+
+
+class Abandon(NamedTuple):
+    id: int
+
+
+class RankReport(NamedTuple):
+    rank: int
+    ended: list[Ended]
+    connector_problem: str | None = None
+    connector_warning: str | None = None
+
+
+Order = Plan | Sample | Start | Abandon
+
+_PackedInts = tuple[list[int], str]  # the shape, and the numbers in base64
+
+
+class _PackedPlan(NamedTuple):
+    arrays: dict[str, _PackedInts]
+    joined: list[tuple[int, SamplerSettings]]
+    new_blocks: list[_PackedInts]
+
+
+_ARRAYS = [field.name for field in dataclasses.fields(Plan) if field.type is Ints]
+_KINDS: list[type] = [_PackedPlan, Sample, Start, Abandon, RankReport]
+
+
+def encode(message: Order | RankReport) -> bytes:
+    value = _pack_plan(message) if isinstance(message, Plan) else message
+    kind = _KINDS.index(type(value))
+    return bytes([kind]) + _adapter(kind).dump_json(value)
+
+
+def decode(data: bytes) -> Order | RankReport:
+    value: Order | RankReport | _PackedPlan = _adapter(data[0]).validate_json(data[1:])
+    return _unpack_plan(value) if isinstance(value, _PackedPlan) else value
+
+
+@functools.cache
+def _adapter(kind: int) -> TypeAdapter[Any]:
+    return TypeAdapter(_KINDS[kind])
+
+
+def _pack_plan(plan: Plan) -> _PackedPlan:
+    arrays = {name: _pack(getattr(plan, name)) for name in _ARRAYS}
+    return _PackedPlan(arrays, plan.joined, list(map(_pack, plan.new_blocks)))
+
+
+def _unpack_plan(packed: _PackedPlan) -> Plan:
+    arrays = {name: _unpack(array) for name, array in packed.arrays.items()}
+    return Plan(joined=packed.joined, new_blocks=list(map(_unpack, packed.new_blocks)), **arrays)
+
+
+def _pack(array: Ints) -> _PackedInts:
+    return list(array.shape), base64.b64encode(array.astype("<i8", copy=False).tobytes()).decode()
+
+
+def _unpack(packed: _PackedInts) -> Ints:
+    shape, text = packed
+    return np.frombuffer(base64.b64decode(text), "<i8").reshape(shape).astype(np.int64)

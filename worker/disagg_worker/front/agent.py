@@ -1,0 +1,142 @@
+"""What runs the ranks in each pod of a group but the first. It decides nothing.
+
+It passes its ranks' updates to the front, obeys the front, and answers the kubelet's probes. If it loses the
+front, it kills its ranks and waits for the next one, so a group forms again even while the operator is down.
+"""
+
+import asyncio
+import contextlib
+import http.client
+import logging
+import signal
+import socket
+from typing import cast
+
+import aiohttp
+from aiohttp import web
+from yarl import URL
+
+from disagg_core import credentials
+from disagg_core.deadline import ping_interval
+from disagg_core.settings import WorkerSettings
+from disagg_worker.front import group_wire
+from disagg_worker.front.engine_process import EngineProcesses
+from disagg_worker.front.group_wire import FROM_AGENT, TO_AGENT, Begin, FollowerUpdate, FromAgent, Readiness
+from disagg_worker.front.listening import listening
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 0.25
+
+
+class Agent:
+    def __init__(self, settings: WorkerSettings) -> None:
+        self._settings = settings
+        self._headers = credentials.worker_headers()
+        self._outbox: asyncio.Queue[FromAgent] = asyncio.Queue()
+        self._has_begun = False
+        self._is_ready = False
+        self._is_leaving = False
+
+    async def run(self) -> None:
+        """Returns after a SIGTERM, once the worker has drained."""
+        application = web.Application()
+        application.router.add_get("/live", self._empty)
+        application.router.add_get("/metrics", self._empty)  # the front has those of all ranks
+        application.router.add_get("/ready", self._ready)
+        async with listening(self._settings, application, application):
+            following = asyncio.create_task(self._follow_each_front())
+            for number in (signal.SIGTERM, signal.SIGINT):
+                asyncio.get_running_loop().add_signal_handler(number, self._leave, following)
+            with contextlib.suppress(asyncio.CancelledError):
+                await following
+
+    def _leave(self, following: asyncio.Task[None]) -> None:
+        self._is_leaving = True
+        if self._has_begun:
+            self._outbox.put_nowait("drain")
+        else:
+            following.cancel()
+
+    async def _follow_each_front(self) -> None:
+        said = None
+        async with aiohttp.ClientSession(headers=self._headers) as session:
+            while not self._is_leaving:
+                try:
+                    await self._follow(session)
+                except (OSError, http.client.HTTPException, aiohttp.ClientError) as error:
+                    if (problem := str(error)) != said:
+                        log.info("Waiting for %s: %s", self._settings.front_url, problem)
+                        said = problem
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _follow(self, session: aiohttp.ClientSession) -> None:
+        settings = self._settings
+        with contextlib.ExitStack() as stack:
+            links = {
+                rank: stack.enter_context(await asyncio.to_thread(self._open_link, rank))
+                for rank in settings.ranks_of(settings.node)
+            }
+            async with asyncio.timeout(settings.peer_timeout):
+                front = await session.ws_connect(
+                    self._url(group_wire.AGENT_ROUTE),
+                    # Before this, a frozen front has failed its liveness probe.
+                    heartbeat=ping_interval(settings.stall_timeout + settings.peer_timeout),
+                    timeout=aiohttp.ClientWSTimeout(ws_close=0.1),
+                )
+            async with front:
+                await self._obey(front, links)
+
+    def _open_link(self, rank: int) -> socket.socket:
+        """No plan comes before this rank has started, so reading the answer takes none with it."""
+        url = self._url(group_wire.LINK_ROUTE).update_query(rank=rank)
+        connection = http.client.HTTPConnection(url.host or "", url.port, self._settings.peer_timeout)
+        with contextlib.closing(connection):
+            connection.request("GET", url.raw_path_qs, headers=self._headers | group_wire.LINK_HEADERS)
+            answer = connection.getresponse()
+            if answer.status != http.HTTPStatus.SWITCHING_PROTOCOLS:
+                raise ConnectionRefusedError(answer.read(300).decode(errors="replace"))
+            link: socket.socket = connection.sock.dup()
+        return link
+
+    def _url(self, route: str) -> URL:
+        return URL(self._settings.front_url).with_path(route).with_query(pod=self._settings.name)
+
+    async def _obey(self, front: aiohttp.ClientWebSocketResponse, links: dict[int, socket.socket]) -> None:
+        engine = EngineProcesses()
+        self._outbox = asyncio.Queue()
+        tasks = [asyncio.create_task(self._send(front))]
+        try:
+            while (message := await front.receive()).type is aiohttp.WSMsgType.BINARY:
+                match TO_AGENT.validate_json(message.data):
+                    case Begin(incarnation, store_port):
+                        self._has_begun = True
+                        await engine.follow(incarnation, store_port, links)
+                        tasks += [asyncio.create_task(self._pass_on(engine, rank)) for rank in links]
+                        log.info("Started the ranks %s, as processes %s.", list(links), engine.pids)
+                    case Readiness(ready):
+                        self._is_ready = ready
+                    case "dumpStacks":
+                        await engine.dump_stacks()
+                    case "kill":
+                        engine.kill()
+        finally:
+            self._has_begun = self._is_ready = False
+            for task in tasks:
+                task.cancel()
+            await engine.end()
+
+    async def _pass_on(self, engine: EngineProcesses, rank: int) -> None:
+        async for update in engine.updates(rank):
+            self._outbox.put_nowait(group_wire.FromRank(rank, cast(FollowerUpdate, update)))
+
+    async def _send(self, front: aiohttp.ClientWebSocketResponse) -> None:
+        with contextlib.suppress(ConnectionError):
+            while True:
+                await front.send_bytes(FROM_AGENT.dump_json(await self._outbox.get()))
+
+    async def _empty(self, request: web.Request) -> web.Response:
+        return web.Response()
+
+    async def _ready(self, request: web.Request) -> web.Response:
+        return web.Response(status=200 if self._is_ready else 503)

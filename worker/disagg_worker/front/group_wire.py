@@ -1,0 +1,43 @@
+"""What a group's front and the agents of its other pods tell each other, as JSON on a WebSocket."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import TypeAdapter
+
+from disagg_core.worker_status import Fault
+from disagg_worker.engine.messages import Exited, Heartbeat, Joined, Loading, Turned
+
+AGENT_ROUTE = "/group/agent"
+LINK_ROUTE = "/group/link"
+LINK_HEADERS = {"Connection": "Upgrade", "Upgrade": "disagg-plans"}
+
+FollowerUpdate = Loading | Joined | Turned | Heartbeat | Exited | Fault
+
+
+@dataclass(slots=True)
+class Begin:
+    """Every pod has come, so each starts its ranks."""
+
+    incarnation: str
+    store_port: int
+
+
+@dataclass(slots=True)
+class Readiness:
+    """A follower is ready when its worker is, so that a disruption budget counts whole groups."""
+
+    ready: bool
+
+
+@dataclass(slots=True)
+class FromRank:
+    rank: int
+    update: FollowerUpdate
+
+
+ToAgent = Begin | Readiness | Literal["dumpStacks", "kill"]
+FromAgent = FromRank | Literal["drain"]
+
+TO_AGENT: TypeAdapter[ToAgent] = TypeAdapter(ToAgent)
+FROM_AGENT: TypeAdapter[FromAgent] = TypeAdapter(FromAgent)

@@ -1,0 +1,14 @@
+"""Keeping compiled kernels where the next pod finds them."""
+
+import contextlib
+import os
+from pathlib import Path
+
+
+def keep_kernels_in(folder: Path) -> None:
+    """A volume that cannot be written, or run from, is left alone. Each pod then compiles for itself."""
+    with contextlib.suppress(OSError):
+        folder.mkdir(exist_ok=True)
+        if os.access(folder, os.W_OK) and not os.statvfs(folder).f_flag & os.ST_NOEXEC:
+            os.environ["TRITON_CACHE_DIR"] = str(folder / "triton")
+            os.environ["XDG_CACHE_HOME"] = str(folder)  # the native kernels go there
