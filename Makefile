@@ -47,6 +47,7 @@ test-long: install
 	PATH="$(CURDIR)/$(BIN):$$PATH" scripts/install-dependencies . $(DEVICE) formats
 	DISAGG_FULL_TESTS=1 $(BIN)/python -m pytest -m long
 	$(MAKE) null-cuda-long
+	if .ci/cluster.sh check; then .ci/run-long-e2e; else echo "The long tests on a cluster were left out."; fi
 
 fuzz: install
 	$(BIN)/python -m tests.fuzz.fuzzer 1800

@@ -27,6 +27,11 @@ def child_environment(extra: dict[str, str]) -> dict[str, str]:
     return os.environ | extra | {_PARENT: str(os.getpid())}
 
 
+def huge_pages() -> dict[str, str]:
+    """A step reads the weights and KV whole, which takes a CPU a tenth less time in huge pages."""
+    return {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")}
+
+
 def begin(name: str) -> None:
     """What each of our processes does first."""
     logs.configure(name)

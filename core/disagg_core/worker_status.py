@@ -280,7 +280,7 @@ class _Description(Record):
     ranks: int = 1
     nodes: int = 1
     engine_pids: list[int] = []
-    """Those of the first pod, by rank."""
+    """By rank. Each is an id within that rank's pod."""
     unreachable: list[str] = []
     """The incarnations of the CTX workers that do not answer this GEN."""
     max_batch_size: int

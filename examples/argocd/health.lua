@@ -4,7 +4,8 @@ local types = {Ready = "Healthy", Reconciling = "Progressing", Stalled = "Degrad
 if status.observedGeneration == obj.metadata.generation then
   for _, condition in ipairs(status.conditions or {}) do
     if condition.status == "True" and types[condition.type] then
-      return {status = types[condition.type], message = condition.message}
+      local reason = condition.type == "Ready" and "" or (condition.reason .. ": ")
+      return {status = types[condition.type], message = reason .. condition.message}
     end
   end
 end

@@ -63,11 +63,15 @@ def test_a_failed_follower_is_named_and_its_group_is_replaced_once(served, exact
 
 @pytest.mark.long
 def test_a_deleted_follower_drains_its_group_and_spends_no_restart(served, exact):
-    with under_load(served, [exact], restarts=served.current()["restarts"]):
-        old = served.pods("gen")
-        kubectl("delete", "pod", old[1]["metadata"]["name"], "--wait=false")
-        wait_until(lambda: not names(old) & names(served.pods("gen")), 120)
-        wait_settled(served, 4)
+    before = served.current()["restarts"], served.metric("disagg_retries_total")
+    old = served.pods("gen")
+    stream = served.start(greedy(prompt_of(40), 600, stream=True))
+    stream.next_chunk()
+    kubectl("delete", "pod", old[1]["metadata"]["name"], "--wait=false")
+    exact.assert_exact(prompt_of(40), stream.finish().tokens, 600)
+    wait_until(lambda: not names(old) & names(served.pods("gen")))
+    wait_settled(served, 4)
+    assert (served.current()["restarts"], served.metric("disagg_retries_total")) == before
 
 
 @pytest.mark.long

@@ -1,6 +1,5 @@
 """A worker of several pods, as `disagg up` runs it."""
 
-import re
 import signal
 
 import psutil
@@ -32,8 +31,9 @@ def up(experts):
 
 def follower(up):
     """Returns the processes of the second pod's agent, and of its rank."""
-    rank = int(re.findall(r"Started the ranks \[1\], as processes \[(\d+)\]", up.log)[-1])
-    return psutil.Process(rank).ppid(), rank
+    children = psutil.Process(up.process.pid).children()
+    [agent] = [each for each in children if '"tiny-gen-0-1"' in each.environ().get("DISAGG_SETTINGS", "")]
+    return agent.pid, up.worker("gen")["enginePids"][1]
 
 
 def faults(up):

@@ -111,10 +111,11 @@ def _on_node(script, stdin=b""):
 class Applied(Client):
     """Its HTTP calls go through `kubectl port-forward`, which works from outside any cluster."""
 
-    def __init__(self, document, *, ready=True):
+    def __init__(self, document, *, ready=True, applies=True):
         self.document, self.name, self._forward = document, document["metadata"]["name"], None
         self._selector = f"--selector=disagg.dev/deployment={self.name}"
-        kubectl("apply", "-f-", stdin=document)
+        if applies:
+            kubectl("apply", "-f-", stdin=document)
         self._uid = self.resource()["metadata"]["uid"]
         try:
             if ready:

@@ -8,7 +8,7 @@ import tempfile
 from tests.support.processes import ROOT
 
 COMMIT = "b80d9d8"
-_PARTS = ["cli", "core", "operator", "router", "worker"]
+PARTS = ["cli", "core", "operator", "router", "worker"]
 
 
 def has_history():
@@ -18,11 +18,11 @@ def has_history():
 @functools.cache
 def _checkout():
     folder = tempfile.TemporaryDirectory()
-    archive = subprocess.check_output(["git", "archive", COMMIT, *_PARTS], cwd=ROOT)
+    archive = subprocess.check_output(["git", "archive", COMMIT, *PARTS], cwd=ROOT)
     subprocess.run(["tar", "-x", "-C", folder.name], input=archive, check=True)
     return folder
 
 
 def released_environment():
     """With these variables, a process imports that release in place of this checkout."""
-    return {"PYTHONPATH": os.pathsep.join(f"{_checkout().name}/{part}" for part in _PARTS)}
+    return {"PYTHONPATH": os.pathsep.join(f"{_checkout().name}/{part}" for part in PARTS)}

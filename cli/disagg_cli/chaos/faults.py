@@ -45,15 +45,9 @@ class Fault:
             await asyncio.sleep(TURN_SECONDS)
 
     def _pids(self, status: WorkerStatus) -> list[int]:
-        """A rank in another pod of a group is struck with that whole pod."""
-        if self.rank is None:
-            return [status.pid, *status.engine_pids]
-        if not (node := self.rank // len(status.engine_pids)):
+        if self.rank is not None:
             return [status.engine_pids[self.rank]]
-        agent = self.victim.followers[node - 1].pid
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return [agent, *(rank.pid for rank in psutil.Process(agent).children())]
-        return []
+        return [status.pid, *(follower.pid for follower in self.victim.followers), *status.engine_pids]
 
 
 def choose_fault(workers: list[Slot], chance: random.Random, spec: Spec) -> Fault:

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import dataclasses
 import itertools
-import secrets
 import signal
 from collections.abc import AsyncIterator
 from datetime import UTC, datetime
@@ -13,6 +12,7 @@ from typing import Self
 import aiohttp
 
 from disagg_cli.local.group import Group
+from disagg_cli.local.launcher import Launcher
 from disagg_cli.local.places import Place, places_for
 from disagg_cli.local.ports import HOST, reserve_port
 from disagg_cli.local.slot import Slot
@@ -37,8 +37,7 @@ class LocalDeployment:
         self.seen = Observation()
         self.released = False
         self._name = manifest.metadata.name
-        self._token = secrets.token_hex(32)
-        self._log = log
+        self._launcher = Launcher(log)
         self._router_port = reserve_port(port)
         self._places = places_for(spec)
         self._placed: dict[Slot, Place] = {}
@@ -60,7 +59,7 @@ class LocalDeployment:
             port=self._router_port.getsockname()[1],
             worker_urls=[f"http://{HOST}:{place.port}" for place in self._places],
         )
-        self.router = Slot("router", routing, self._token, log)
+        self.router = Slot("router", routing, self._launcher)
         self.url = self.router.url
 
     @property
@@ -73,7 +72,8 @@ class LocalDeployment:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[Self]:
-        async with aiohttp.ClientSession() as self._session:
+        async with aiohttp.ClientSession() as self._session, contextlib.AsyncExitStack() as stack:
+            stack.enter_context(self._launcher.forking_ranks())
             following = (
                 [asyncio.create_task(self.router.follow_traffic(self._session))]
                 if self.spec.autoscale
@@ -173,9 +173,9 @@ class LocalDeployment:
             local_ranks=place.all_ranks,
         )
         if settings.nodes > 1:
-            slot: Slot = Group(settings, self._token, self._log)
+            slot: Slot = Group(settings, self._launcher)
         else:
-            slot = Slot(role, settings, self._token, self._log)
+            slot = Slot(role, settings, self._launcher)
         self._placed[slot] = place
         return slot
 

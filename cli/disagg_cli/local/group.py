@@ -6,6 +6,7 @@ import signal
 
 import aiohttp
 
+from disagg_cli.local.launcher import Launcher
 from disagg_cli.local.ports import HOST
 from disagg_cli.local.slot import Slot
 from disagg_core.settings import WorkerSettings
@@ -18,7 +19,7 @@ _LOOK_SECONDS = 0.1
 class Group(Slot):
     """The slot itself is the first pod. The followers have no port, since the front watches them."""
 
-    def __init__(self, settings: WorkerSettings, token: str, log: int | None) -> None:
+    def __init__(self, settings: WorkerSettings, launcher: Launcher) -> None:
         """`settings` are the whole worker's, under the group's name."""
 
         def of_pod(node: int) -> WorkerSettings:
@@ -30,8 +31,8 @@ class Group(Slot):
             }
             return settings.model_copy(update=own)
 
-        super().__init__(settings.role, of_pod(0), token, log)
-        self.followers = [Slot(settings.role, of_pod(node), token, log) for node in range(1, settings.nodes)]
+        super().__init__(settings.role, of_pod(0), launcher)
+        self.followers = [Slot(settings.role, of_pod(node), launcher) for node in range(1, settings.nodes)]
 
     @property
     def exit_code(self) -> int | None:

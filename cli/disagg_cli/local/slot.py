@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import signal
 import subprocess
 import time
@@ -10,8 +9,9 @@ import uuid
 
 import aiohttp
 
+from disagg_cli.local.launcher import Launcher
 from disagg_cli.local.ports import HOST
-from disagg_core import credentials, process
+from disagg_core import process
 from disagg_core.deadline import ProgressDeadline
 from disagg_core.errors import Reason
 from disagg_core.fetch import fetch_status
@@ -27,7 +27,7 @@ _STARTUP_SECONDS = 120  # to answer at all, on a busy machine
 
 
 class Slot:
-    def __init__(self, component: Component, settings: Settings, token: str, log: int | None) -> None:
+    def __init__(self, component: Component, settings: Settings, launcher: Launcher) -> None:
         self.component = component
         self.name = settings.name
         self.url = f"http://{HOST}:{settings.port}"
@@ -36,7 +36,8 @@ class Slot:
         self.traffic: Traffic | None = None
         self.run = ""
         self.followers: list[Slot] = []
-        self._settings, self._token, self._log = settings, token, log
+        self._settings = settings
+        self._launcher = launcher
         self._child: subprocess.Popen[bytes] | None = None
         self._incarnation: str | None = None
         self._liveness = ProgressDeadline(_STARTUP_SECONDS)
@@ -52,19 +53,7 @@ class Slot:
         return self._child.pid
 
     def start(self) -> None:
-        environment = self._settings.to_environment() | {
-            "UCX_NET_DEVICES": os.environ.get("UCX_NET_DEVICES", "lo"),
-            credentials.WORKER_TOKEN: self._token,
-        }
-        # In a session of its own, so that Ctrl-C reaches only the supervisor, which stops things in order.
-        self._child = subprocess.Popen(
-            process.module_command(self._settings.module),
-            env=process.child_environment(environment),
-            stdin=subprocess.DEVNULL,
-            stdout=self._log,
-            stderr=self._log,
-            start_new_session=True,
-        )
+        self._child = self._launcher.launch(self._settings)
         self.run, self.worker, self.router, self._incarnation = uuid.uuid4().hex, None, None, None
         self._liveness, self._stalled = ProgressDeadline(_STARTUP_SECONDS, time.monotonic()), False
 

@@ -1,7 +1,9 @@
 """The engine process of one rank. Its front starts it with its `RankConfig`."""
 
 import faulthandler
+import functools
 import gc
+import importlib
 import logging
 import os
 import signal
@@ -9,6 +11,7 @@ import sys
 import threading
 import time
 from importlib.util import find_spec
+from typing import NoReturn
 
 from disagg_core import process
 from disagg_core.errors import Reason, WorkerError
@@ -23,9 +26,15 @@ _STACK_BYTES = 128 * 2**20
 _BYSTANDER_SECONDS = 3
 
 
-def main() -> None:
+@functools.cache
+def import_engine() -> None:
+    with process.lasting_imports():
+        process.import_transformers_without_torch()
+        importlib.import_module("disagg_worker.engine.startup")
+
+
+def run(rank_config: RankConfig) -> NoReturn:
     settings = WorkerSettings.from_environment()
-    rank_config = RankConfig.model_validate_json(sys.argv[1])
     process.begin(f"{settings.name}/{rank_config.rank}")
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
@@ -38,9 +47,8 @@ def main() -> None:
         if not find_spec("torch"):
             problem = "This image has no torch. spec.image and the chart's workerImage take disagg-worker."
             raise WorkerError(Reason.INVALID_SPEC, problem)
-        with process.lasting_imports():  # slow, so the front hears of a failure in them too
-            process.import_transformers_without_torch()
-            from disagg_worker.engine.startup import start
+        import_engine()  # here, so that the front hears if it fails
+        from disagg_worker.engine.startup import start
 
         engine = start(settings, rank_config, channel)
         gc.freeze()  # a full collection over torch's and transformers' objects would pause every stream
@@ -59,4 +67,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run(RankConfig.model_validate_json(sys.argv[1]))

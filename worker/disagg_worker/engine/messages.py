@@ -2,7 +2,9 @@
 
 import pickle
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from disagg_core.record import Record
 from disagg_core.wire import Generate, Offer, Pool, Transport
@@ -36,6 +38,12 @@ class RankConfig(Record):
     @property
     def descriptors(self) -> list[int]:
         return [self.front, *self.links, *([self.store] if self.store else [])]
+
+    def with_descriptors(self, descriptors: Sequence[int]) -> Self:
+        """They have other numbers in a process that has received them over a socket."""
+        front, *links = descriptors
+        store = links.pop() if self.store else None
+        return self.model_copy(update={"front": front, "links": links, "store": store})
 
 
 @dataclass(slots=True)
@@ -108,6 +116,7 @@ class Joined:
     """This names the files that it has loaded, which must be those of every rank in its pod."""
     contents: str | None = None
     """The first rank of each pod says what was in them, which must be the same in every pod."""
+    pid: int = 0
 
 
 @dataclass(slots=True)

@@ -115,7 +115,7 @@ def start(settings: WorkerSettings, rank_config: RankConfig, channel: Channel) -
 
     def joined() -> Joined:
         contents = f"{architecture.digest()} {weights.identity()}" if index_in_pod == 0 else None
-        return Joined(pool, f"{architecture.digest()} {weights.source()}", contents)
+        return Joined(pool, f"{architecture.digest()} {weights.source()}", contents, os.getpid())
 
     if rank:
         channel.send(joined())

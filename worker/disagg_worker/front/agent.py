@@ -113,7 +113,7 @@ class Agent:
                         self._has_begun = True
                         await engine.follow(incarnation, store_port, links)
                         tasks += [asyncio.create_task(self._pass_on(engine, rank)) for rank in links]
-                        log.info("Started the ranks %s, as processes %s.", list(links), engine.pids)
+                        log.info("Joined %s, with the ranks %s.", self._settings.pod_name(0), list(links))
                     case Readiness(ready):
                         self._is_ready = ready
                     case "dumpStacks":

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import ctypes
-import os
 import pickle
 import signal
 import socket
@@ -13,16 +12,14 @@ from typing import NamedTuple
 
 from disagg_core import process
 from disagg_worker.engine.messages import HEADER, Command, Exited, RankConfig, Rendezvous, Update, frame
+from disagg_worker.front.forked import ForkedRank
 from disagg_worker.front.memory import oom_kills
 
 _DUMP_SECONDS = 0.3
 
-# Weights and KV are read whole in each step, and a CPU spends about a tenth less time on that in huge pages.
-_HUGE_PAGES = {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")}
-
 
 class _Rank(NamedTuple):
-    child: asyncio.subprocess.Process
+    child: asyncio.subprocess.Process | ForkedRank
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
 
@@ -73,11 +70,11 @@ class EngineProcesses:
                 store=store.fileno() if store else None,
                 rendezvous=meeting,
             )
-            child = await asyncio.create_subprocess_exec(
+            child = await ForkedRank.start(rank_config) or await asyncio.create_subprocess_exec(
                 *process.module_command("disagg_worker.engine"),
                 rank_config.model_dump_json(),
                 pass_fds=rank_config.descriptors,
-                env=process.child_environment(_HUGE_PAGES),
+                env=process.child_environment(process.huge_pages()),
             )
         self._ranks[rank] = _Rank(child, *await asyncio.open_connection(sock=ours))
 

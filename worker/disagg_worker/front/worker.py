@@ -93,6 +93,8 @@ class Worker:
         if not self.working:
             activity |= {"requests": 0, "waiting": 0, "full": False, "decode_load": 0, "quarantine": []}
         activity["requests"] = max(len(self.legs), activity["requests"])
+        joined = sorted(self._startup.joined.items())
+        own_ranks = self.settings.ranks_of(0)
         return WorkerStatus(
             name=self.settings.name,
             role=self.settings.role,
@@ -114,7 +116,7 @@ class Worker:
             ranks=self.settings.ranks,
             nodes=self.settings.nodes,
             unreachable=self.unreachable.incarnations,
-            engine_pids=self.engine.pids,
+            engine_pids=self.engine.pids + [each.pid for rank, each in joined if rank not in own_ranks],
             max_batch_size=self.settings.max_batch_size,
             max_batch_tokens=loaded.max_batch_tokens if loaded else None,
             kv_bytes_per_token=loaded.kv_bytes_per_token if loaded else None,

@@ -1,0 +1,70 @@
+"""From the first release's chart and code to today's, under load."""
+
+import json
+import subprocess
+
+import pytest
+
+from tests.support.cluster import OPERATOR, helm, kubectl
+from tests.support.load import under_load, wait_settled
+from tests.support.nodes import cluster_sh, needs_own_cluster
+from tests.support.processes import ROOT, wait_until
+from tests.support.released import COMMIT, PARTS
+
+RELEASE = ("disagg", "--namespace=disagg-system")
+pytestmark = [pytest.mark.long, needs_own_cluster, pytest.mark.timeout(1500)]
+
+
+@pytest.fixture
+def first_release(tmp_path):
+    """Installs it, and yields a function that upgrades. Its code runs on the libraries of today's image."""
+
+    def upgrade():
+        helm("upgrade", "--install", *RELEASE, ROOT / "charts/disagg", "--wait", "--values", values)
+
+    archive = subprocess.check_output(["git", "archive", COMMIT, "charts", *PARTS], cwd=ROOT)
+    subprocess.run(["tar", "-x", "-C", tmp_path], input=archive, check=True)
+    (values := tmp_path / "values.json").write_text(helm("get", "values", *RELEASE, "--output=json"))
+    base = "{repository}:{tag}".format(**json.loads(values.read_text())["workerImage"])
+    path = ":".join(f"/released/{part}" for part in PARTS)
+    (tmp_path / "Dockerfile").write_text(f"FROM {base}\nCOPY . /released\nENV PYTHONPATH={path}\n")
+    tmp_path.chmod(0o755)
+    cluster_sh("build", f"localhost/released:{COMMIT}", tmp_path)
+    helm("uninstall", *RELEASE, "--wait")
+    kubectl("delete", "crd/disaggdeployments.disagg.dev")
+    images = [
+        f"--set={each}.repository=localhost/released,{each}.tag={COMMIT}" for each in ("image", "workerImage")
+    ]
+    helm("install", *RELEASE, tmp_path / "charts/disagg", "--wait", "--set=device=cpu", *images)
+    yield upgrade
+    upgrade()
+
+
+def test_an_upgrade_loses_no_request_and_keeps_the_resource_and_its_status(first_release, deploy, reference):
+    def images():
+        return {pod["spec"]["containers"][0]["image"] for pod in served.pods()}
+
+    with deploy(recovery={"windowSeconds": 3600}) as served:
+        [gen] = served.workers("gen")
+        assert "capabilities" not in gen  # which the first release did not have
+        served.signal(gen, "KILL", gen["enginePids"])  # so that the status has a history
+        wait_until(lambda: served.current()["restarts"] == 1)
+        wait_settled(served, 3)
+        before = served.resource()
+        with under_load(served, [reference], restarts=1):
+            first_release()
+            wait_until(lambda: not any(COMMIT in image for image in images()), 400, images, pause=2)
+            wait_settled(served, 3)
+        after = served.resource()
+        for field in ("uid", "generation"):
+            assert after["metadata"][field] == before["metadata"][field]
+        assert contains(after["spec"], before["spec"])
+        for field in ("phase", "url", "ctx", "gen", "router", "restarts", "lastFault", "incidents"):
+            assert after["status"][field] == before["status"][field]
+        assert kubectl("diff", "-f-", stdin=served.document) == ""
+        assert "Traceback" not in kubectl("logs", *OPERATOR)
+
+
+def contains(new, old):
+    """The new CRD adds defaults."""
+    return all(contains(new[key], old[key]) for key in old) if isinstance(old, dict) else new == old
