@@ -74,6 +74,8 @@ class WorkerSettings(Settings):
     """The number of pods that the ranks are spread over. They are named GROUP-0, GROUP-1 and so on."""
     front_address: str = ""
     """The host and port of a group's first pod. `{pod}` stands for its name."""
+    join_timeout: float = 0
+    """How long a follower may fail to find its front."""
     status_port: int | None = None
     """Serves status and metrics too, and takes no orders, so that a NetworkPolicy can leave it open."""
     transfers: bool = True
@@ -163,6 +165,8 @@ def worker_settings(spec: Spec, role: Role, **placement: Any) -> WorkerSettings:
         borrows=spec.targets_in_force is not None,
         ranks=workers.tensor_parallel,
         nodes=workers.nodes,
+        # Twice as long, so that a front which has no node is not taken for one that cannot be reached.
+        join_timeout=2 * spec.recovery.scheduling_timeout_seconds if workers.nodes > 1 else 0,
         **_deadlines(spec),
         **{"device": spec.device, "local_ranks": workers.ranks_in_a_pod} | placement,
     )

@@ -7,6 +7,7 @@ from disagg_core.worker_status import Fault
 from disagg_operator import labels
 from disagg_operator.api import MANAGER, Api, ApiError
 from disagg_operator.groups import Group, find_groups
+from disagg_operator.lost_pods import lost_pod
 from disagg_operator.pods import is_leaving, name_of
 from disagg_operator.regroup import Regrouping
 from disagg_operator.render import digest
@@ -14,6 +15,7 @@ from disagg_operator.rollover import paused_until_safe
 
 KINDS = frozenset({"Deployment", "NetworkPolicy", "Pod", "PodDisruptionBudget", "Service", "StatefulSet"})
 _CONTROLLERS = {"Deployment", "StatefulSet"}
+_MOST_LOST_PODS = 64
 _Key = tuple[str, str]
 # An unknown field, or a value that its type cannot hold, comes back as a 500.
 _UNREADABLE = ("failed to create typed patch object", "failed to convert new object")
@@ -28,6 +30,20 @@ class Family:
         self._applied: dict[_Key, tuple[str, str]] = {}
         self._refused: dict[_Key, tuple[str, Fault]] = {}
         self.pods: list[Json] = []
+        self._lost_pods: dict[str, Json] = {}  # by uid, the oldest first
+
+    @property
+    def lost_pods(self) -> list[Json]:
+        """Pods of groups that were evicted or turned away. Unlike a ReplicaSet, a StatefulSet keeps none."""
+        return list(self._lost_pods.values())
+
+    def remember_if_lost(self, pod: Json) -> None:
+        metadata = pod["metadata"]
+        if labels.GROUP in metadata["labels"] and lost_pod(pod):
+            remnant = {key: value for key, value in metadata.items() if key != "deletionTimestamp"}
+            self._lost_pods[metadata["uid"]] = pod | {"metadata": remnant}
+            if len(self._lost_pods) > _MOST_LOST_PODS:
+                del self._lost_pods[next(iter(self._lost_pods))]
 
     @property
     def deployments(self) -> list[Json]:

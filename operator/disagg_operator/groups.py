@@ -5,6 +5,7 @@ from datetime import datetime
 
 from disagg_core.record import Json
 from disagg_operator import labels
+from disagg_operator.lost_nodes import is_unclaimed
 from disagg_operator.pods import component_of, is_leaving, name_of, true_since
 from disagg_operator.rollover import revision
 
@@ -38,11 +39,12 @@ class Group:
         cause: str | None = self.stateful_set["metadata"].get("annotations", {}).get(labels.RESTING)
         return cause
 
-    @property
-    def is_broken_up(self) -> bool:
-        """Whether one of its pods has been deleted or evicted, which ends the worker."""
-        has_ended = any(pod["status"].get("phase") in ("Failed", "Succeeded") for pod in self.pods.values())
-        return has_ended or any(map(is_leaving, [self.stateful_set, *self.pods.values()]))
+    def is_broken_up(self, now: datetime) -> bool:
+        """Says whether one of its pods has been deleted or evicted, or given to a node that is dead."""
+        return is_leaving(self.stateful_set) or any(
+            is_leaving(pod) or pod["status"].get("phase") in ("Failed", "Succeeded") or is_unclaimed(pod, now)
+            for pod in self.pods.values()
+        )
 
     @property
     def ready_since(self) -> datetime | None:

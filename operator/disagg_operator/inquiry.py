@@ -44,7 +44,16 @@ async def inquire(
         events = {**events, **{name: await _events(api, pod) for name, pod in unsure.items()}}
         read = time.monotonic()
     events = {name: events[name] for name in new if name in events}
-    return Reports(statuses, incarnations, failed_liveness, events, read)
+    outlived = {group.name: _outlived(group, statuses, known) for group in groups}
+    return Reports(statuses, incarnations, failed_liveness, events, read, outlived)
+
+
+def _outlived(group: Group, statuses: dict[str, WorkerStatus | None], known: Reports) -> list[str]:
+    """A group that serves has formed again since any of its containers ended, so those runs are history."""
+    first = group.pods.get(group.pod_names[0])
+    if first and (status := statuses.get(running(first) or "")) and status.state == "Serving":
+        return sorted(ended["containerID"] for ended in map(last_exit, group.pods.values()) if ended)
+    return known.outlived.get(group.name, [])
 
 
 async def ask_routers(session: aiohttp.ClientSession, pods: list[Json]) -> list[Traffic | None]:

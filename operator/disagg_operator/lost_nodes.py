@@ -9,10 +9,11 @@ from disagg_core.errors import Reason
 from disagg_core.record import Json
 from disagg_core.worker_status import Fault
 from disagg_operator.merge import items_of
-from disagg_operator.pods import condition, is_leaving
+from disagg_operator.pods import condition, is_leaving, true_since
 
 _TAINTS = ("node.kubernetes.io/unreachable", "node.kubernetes.io/not-ready")
 _TOLERATION_SECONDS = 60
+_CLAIM_SECONDS = 20
 
 
 def lost_node(pod: Json) -> Fault | None:
@@ -25,13 +26,20 @@ def lost_node(pod: Json) -> Fault | None:
     return Fault(reason=Reason.CRASHED, message=problem)
 
 
+def is_unclaimed(pod: Json, now: datetime) -> bool:
+    """A dead node still gets pods until Kubernetes misses it. A live kubelet reports on one at once."""
+    since = true_since(pod, "PodScheduled")
+    is_late = since is not None and (now - since).total_seconds() > _CLAIM_SECONDS
+    return is_late and "startTime" not in pod["status"]
+
+
 def is_stranded(pod: Json, now: datetime) -> bool:
     """Says whether a pod has been deleted, and no kubelet is there to confirm that it has gone."""
     if not is_leaving(pod):
         return False
     is_evicted = condition(pod, "DisruptionTarget").get("reason") == "DeletionByTaintManager"
     is_overdue = datetime.fromisoformat(pod["metadata"]["deletionTimestamp"]) < now
-    return lost_node(pod) is not None or (is_evicted and is_overdue)
+    return lost_node(pod) is not None or is_unclaimed(pod, now) or (is_evicted and is_overdue)
 
 
 def short_tolerations(template: Json) -> Json:

@@ -22,6 +22,7 @@ from disagg_operator.lost_nodes import lost_node
 from disagg_operator.lost_pods import lost_pod
 from disagg_operator.pod_setup import setup_fault
 from disagg_operator.pods import component_of, condition, has_front, name_of
+from disagg_operator.render import digest
 from disagg_operator.rollover import is_rolling, revision
 from disagg_operator.stateful_sets import WantedGroups
 
@@ -43,6 +44,8 @@ class Reports:
     setup_events: Mapping[str, list[Json]] = field(default_factory=dict)
     """Of pods that are being set up, and of groups that lack some, by name."""
     setup_events_time: float = -math.inf
+    outlived: Mapping[str, list[str]] = field(default_factory=dict)
+    """For each group, by name, the runs that had ended when it was last seen to serve."""
 
 
 def observe(
@@ -144,11 +147,15 @@ def _group(group: Group, by_name: Mapping[str, Replica], up_to_date: bool, repor
     if group.resting:
         refusal = Fault(reason=Reason.UNSCHEDULABLE, message=group.resting)
     role = cast(Role, group.role)
-    first, *followers = (
+    outlived = reports.outlived.get(group.name, [])
+    pods = [
         by_name.get(name) or Replica(name=name, component=role, current=up_to_date, waiting=refusal)
         for name in group.pod_names
+    ]
+    first, *followers = (
+        replace(pod, ended=None) if pod.ended and pod.ended.run in outlived else pod for pod in pods
     )
-    replica = as_one(group.stateful_set["metadata"]["uid"], first, followers)
+    replica = as_one(f"{group.name}/{digest({'after': outlived})}", first, followers)
     if (waiting := replica.waiting) and group.half_placed_since:
         problem = (
             f"{waiting.message} Its worker is half scheduled, with nodes for {len(group.placed)} of "

@@ -107,10 +107,12 @@ def worker_template(name: str, role: Role, spec: Spec, defaults: Defaults) -> Js
     if pods.tensor_parallel > 1:  # NCCL outgrows a container's 64 MiB
         volumes["shm", "/dev/shm"] = {"emptyDir": {"medium": "Memory", "sizeLimit": f"{ranks}Gi"}}
     container["volumeMounts"] += [{"name": volume, "mountPath": path} for volume, path in volumes]
+    # A follower finds its front through the cluster's DNS, even with hostNetwork.
+    dns = {"dnsPolicy": "ClusterFirstWithHostNet"} if pods.nodes > 1 else {}
     sources = [{"name": volume, **source} for (volume, _), source in volumes.items()]
     return {
         "metadata": {"annotations": {labels.RETRY: str(spec.retry)}},
-        "spec": _pod(spec, defaults, container, sources) | _apart(name, role) | defaults.worker_pod,
+        "spec": _pod(spec, defaults, container, sources) | _apart(name, role) | dns | defaults.worker_pod,
     }
 
 

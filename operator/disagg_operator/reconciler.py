@@ -17,7 +17,6 @@ from disagg_core.supervision.observation import Observation, Replica
 from disagg_core.supervision.policy import GRACE_SECONDS, Decision, decide, refuse, releases
 from disagg_core.supervision.status import Status
 from disagg_core.worker_status import Fault
-from disagg_operator import labels
 from disagg_operator.api import CALL_FAILED, Api, ApiError
 from disagg_operator.defaults import Defaults
 from disagg_operator.events import kubernetes_event
@@ -60,6 +59,8 @@ class Reconciler:
 
     def notice(self, thing: Json, *, deleted: bool) -> None:
         """A watch tells of our own writes too."""
+        if thing["kind"] == "Pod":
+            self._family.remember_if_lost(thing)
         version = self._resource.get("metadata", {}).get("resourceVersion")
         known = (
             version == thing["metadata"]["resourceVersion"]
@@ -137,10 +138,10 @@ class Reconciler:
             token=token,
             released=released,
             scaled=scaled,
-            has_groups=any(labels.GROUP in pod["metadata"]["labels"] for pod in family.pods),
+            pods=family.pods,
         )
         groups = {} if released else wanted_groups(rendered, self._defaults, token=token, scaled=scaled)
-        salt = resource["metadata"]["resourceVersion"]
+        salt = repr([resource["metadata"]["resourceVersion"], *sorted(map(name_of, family.pods))])
         regrouper = Regrouper(manifest.spec, family.groups, family.deployments, datetime.now(UTC), salt)
         fault = fault or await family.converge(owner, generation, wanted, regrouper.decide(groups, wanted))
         seen = await self._observe(wanted, groups, fault)
@@ -152,12 +153,8 @@ class Reconciler:
         await self._end(_unresponsive_workers(seen) if released else blamed)
 
     async def _end(self, replicas: list[Replica]) -> None:
-        """A group goes before its pods do, or Kubernetes would make them again."""
+        """A group goes after its pods, since the kubelet keeps to the first grace period that it hears."""
         names = {name for replica in replicas for name in (replica.name, *replica.followers)}
-        for group in self._family.groups:
-            if group.pod_names[0] in names:
-                self.wake("StatefulSet")
-                await self._family.remove(group.stateful_set, self._resource["metadata"]["uid"])
         for pod in self._family.pods:
             is_stuck = is_stranded(pod, datetime.now(UTC))
             grace = 0 if is_stuck else GRACE_SECONDS
@@ -165,6 +162,10 @@ class Reconciler:
             if (is_stuck or name_of(pod) in names) and grace < given:
                 self.wake("Pod")
                 await self._api.delete(pod, gracePeriodSeconds=grace)
+        for group in self._family.groups:
+            if group.pod_names[0] in names:
+                self.wake("StatefulSet")
+                await self._family.remove(group.stateful_set, self._resource["metadata"]["uid"])
 
     async def _observe(
         self, wanted: list[Json], groups: dict[Role, WantedGroups], fault: Fault | None
@@ -173,7 +174,7 @@ class Reconciler:
         generation = self._resource["metadata"]["generation"]
         self._reports = await inquire(self._api, self._session, family.pods, family.groups, self._reports)
         url = service_url(self._name, str(self._api.namespace))
-        actual = family.deployments, family.pods, self._reports
+        actual = family.deployments, family.pods + family.lost_pods, self._reports
         return observe(generation, url, wanted, *actual, fault, family.groups, groups.values())
 
     async def _record(self, decision: Decision, before: Status) -> None:

@@ -52,7 +52,7 @@ class Regrouper:
 
     def _towards_groups(self, role: Role, wanted: WantedGroups, result: Regrouping) -> None:
         current = revision(wanted.template)
-        groups = self._usable(role, result)
+        groups = self._usable(role, result, current)
         deployment = self._deployment(role)
         pods = _units_of(deployment, current=False) if deployment else []
         units = [self._unit(group, group.revision == current) for group in groups]
@@ -83,19 +83,24 @@ class Regrouper:
         step = next_step(units + pods, count, surges=self._surges(role))
         result.retired += [group.stateful_set for group in groups if group.name in step.retired]
 
-    def _usable(self, role: Role, result: Regrouping) -> list[Group]:
-        """Retires the groups that can never serve again, and returns the others, the newest first."""
+    def _usable(self, role: Role, result: Regrouping, current: str | None = None) -> list[Group]:
+        """Retires the groups that are to be made anew, and returns the others, the newest first.
+
+        One of an earlier revision cannot be made anew, so Kubernetes mends it in place while it is needed.
+        """
         usable = []
         for group in self._of(role):
             result.kept.append(group.stateful_set)
-            if group.is_broken_up or self._has_waited_too_long(group):
+            if (group.revision == current and group.is_broken_up(self.now)) or self._has_waited_too_long(
+                group
+            ):
                 result.retired.append(group.stateful_set)
             else:
                 usable.append(group)
         return sorted(usable, key=lambda group: (self._age(group), group.name))
 
     def _unit(self, group: Group, current: bool) -> Unit:
-        if not (since := group.ready_since):
+        if not (since := group.ready_since) or group.is_broken_up(self.now):
             return Unit(group.name, current)
         available = (self.now - since).total_seconds() >= settling_seconds(self.spec)
         return Unit(group.name, current, ready=True, available=available)

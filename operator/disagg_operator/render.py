@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 
 from disagg_core.planning.forecast import Layout
 from disagg_core.record import Json
@@ -25,12 +26,12 @@ def children(
     token: str = "",
     released: bool = False,
     scaled: Layout | None = None,
-    has_groups: bool = False,
+    pods: Sequence[Json] = (),
 ) -> list[Json]:
     """Returns all but the StatefulSets of workers that have several pods.
 
     A skipped or released role has no Deployment, so that no autoscaler can revive it. `scaled` has the counts
-    that our own autoscaler has chosen. `has_groups` says whether groups of an earlier spec remain.
+    that our own autoscaler has chosen. `pods` are those that exist.
     """
     name = manifest.metadata.name
     spec = manifest.spec
@@ -51,7 +52,7 @@ def children(
     workers = {
         "clusterIP": "None",
         "publishNotReadyAddresses": True,  # a worker turns ready only once a router has reached it
-        "selector": of_workers | ({labels.POD_INDEX: "0"} if grouped or has_groups else {}),
+        "selector": of_workers | _fronts_only(bool(grouped), pods),
         "ports": [{"name": "http", "port": WORKER_PORT}],
     }
     components: list[Component] = ["router", *([] if released else roles(spec))]
@@ -63,6 +64,13 @@ def children(
         *(_deployment(manifest, component, defaults, token, scaled) for component in single),
         *(_budget(manifest, component) for component in components),
     ]
+
+
+def _fronts_only(wants_groups: bool, pods: Sequence[Json]) -> Json:
+    """Workers of 0.1.0 have no index. Until they are gone, routers try followers too, and are refused."""
+    marks = [pod["metadata"]["labels"] for pod in pods if labels.WORKER in pod["metadata"]["labels"]]
+    has_groups = wants_groups or any(labels.GROUP in each for each in marks)
+    return {labels.POD_INDEX: "0"} if has_groups and all(labels.POD_INDEX in each for each in marks) else {}
 
 
 def roles(spec: Spec) -> list[Role]:

@@ -49,8 +49,10 @@ class WantedGroups:
             "template": merge(self.template, {"metadata": merge(marks, {"labels": selector})}),
         }
         made = child(self.manifest, "apps/v1", "StatefulSet", name, body, selector)
-        if resting:
-            made["metadata"]["annotations"] = {labels.RESTING: resting}
+        # Volcano reads the size of a gang from the pods' owner.
+        made["metadata"]["annotations"] = marks["annotations"] | (
+            {labels.RESTING: resting} if resting else {}
+        )
         return made
 
 

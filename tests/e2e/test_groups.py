@@ -121,3 +121,21 @@ def test_a_group_whose_pods_are_refused_says_why(deploy):
     gen = PAIR | {"podTemplate": {"spec": {"hostPID": True, "shareProcessNamespace": None}}}
     with deploy(ready=False, gen=gen, router={"replicas": 0}, **AGGREGATED) as refused:
         refused.wait_reason("PodNotStarted", "violates PodSecurity")
+
+
+@pytest.mark.long
+def test_a_group_whose_pods_a_node_turns_away_spends_the_budget(deploy):
+    pod = {"nodeName": nodes()[0], "nodeSelector": {"example.com/none": "1"}}
+    spec = {"gen": PAIR | {"podTemplate": {"spec": pod}}, "recovery": {"releaseWorkers": True}}
+    with deploy(ready=False, router={"replicas": 0}, **spec, **AGGREGATED) as refused:
+        assert "NodeAffinity" in refused.wait_reason("RestartBudgetSpent")["message"]
+
+
+@pytest.mark.long
+def test_a_follower_that_cannot_find_its_front_says_so_and_gives_its_node_back(deploy):
+    no_dns = {"dnsPolicy": "None", "dnsConfig": {"nameservers": ["127.0.0.1"]}}
+    recovery = {"schedulingTimeoutSeconds": 3, "maxRestarts": 0, "releaseWorkers": True}
+    spec = {"gen": PAIR | {"podTemplate": {"spec": no_dns}}, "recovery": recovery}
+    with deploy(ready=False, router={"replicas": 0}, **spec, **AGGREGATED) as apart:
+        assert "It could not reach http://" in apart.wait_reason("RestartBudgetSpent")["message"]
+        wait_until(lambda: not apart.pods("gen"))

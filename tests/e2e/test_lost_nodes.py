@@ -122,6 +122,13 @@ def test_a_cut_between_the_router_and_one_worker(served, reference, home, role):
 
 @pytest.mark.parametrize("fault", ["stop", "cut"])
 def test_the_workers_of_a_lost_node_are_replaced_and_its_return_does_no_harm(served, reference, home, fault):
+    first, second = served.pods("gen")
+    if node_of(first) == node_of(second):  # as they are after an earlier loss
+        kubectl("delete", "pod", first["metadata"]["name"])
+        served.wait(
+            lambda: sum(gen["reached"] for gen in served.workers("gen") if gen["state"] == "Serving") == 2
+        )
+    assert len(set(map(node_of, served.pods("gen")))) == 2
     with surviving(served, reference, home) as wait_for_more:
         node = node_of(served.pods("ctx")[0])
         lost = names(pod for pod in served.pods() if node_of(pod) == node)

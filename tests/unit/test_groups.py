@@ -14,10 +14,13 @@ from disagg_core.supervision.groups import as_one
 from disagg_core.supervision.observation import Ending, Replica
 from disagg_core.wire import Peer, Pool, Region
 from disagg_core.worker_status import LINK_CLOSED, Fault
+from disagg_operator import labels
 from disagg_operator.defaults import Defaults
 from disagg_operator.groups import Group
+from disagg_operator.observe import Reports, observe
 from disagg_operator.pace import Unit, next_step
 from disagg_operator.regroup import Regrouper
+from disagg_operator.render import children
 from disagg_operator.stateful_sets import first_groups, wanted_groups
 from disagg_worker.engine import orders
 from disagg_worker.plan import Plan, SamplerSettings
@@ -62,7 +65,10 @@ def test_ranks_must_spread_evenly():
 
 
 def test_each_pod_asks_for_its_share_of_the_gpus_and_tells_a_gang_scheduler_its_group():
-    template = {"metadata": {"labels": {"gang": "$(DISAGG_GROUP)"}}, "spec": {"schedulerName": "gangs"}}
+    template = {
+        "metadata": {"labels": {"gang": "$(DISAGG_GROUP)"}, "annotations": {"size": "2"}},
+        "spec": {"schedulerName": "gangs"},
+    }
     gen = PAIR | {"replicas": 2, "podTemplate": template}
     groups = first_groups(parse(manifest("m", "n" * 55, device="cuda", gen=gen)), Defaults())
     assert len({group["metadata"]["name"] for group in groups}) == 2
@@ -70,6 +76,7 @@ def test_each_pod_asks_for_its_share_of_the_gpus_and_tells_a_gang_scheduler_its_
         name, pod = group["metadata"]["name"], group["spec"]["template"]
         assert len(name) <= 52
         assert (group["spec"]["replicas"], pod["metadata"]["labels"]["gang"]) == (2, name)
+        assert group["metadata"]["annotations"]["size"] == "2"
         assert pod["spec"]["schedulerName"] == "gangs"
         assert pod["spec"]["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": 8}
 
@@ -121,7 +128,8 @@ class Cluster:
 
 def placed_pod(**metadata):
     scheduled = {"type": "PodScheduled", "status": "True", "lastTransitionTime": START.isoformat()}
-    return {"metadata": metadata, "spec": {"nodeName": "node"}, "status": {"conditions": [scheduled]}}
+    status = {"conditions": [scheduled], "startTime": START.isoformat()}
+    return {"metadata": metadata, "spec": {"nodeName": "node"}, "status": status}
 
 
 def test_the_autoscaler_counts_in_groups():
@@ -138,6 +146,53 @@ def test_a_group_that_loses_a_pod_is_replaced_whole_under_a_new_name():
     old.pods.update({old.pod_names[0]: placed_pod(), old.pod_names[1]: placed_pod(deletionTimestamp="now")})
     [new] = cluster.turn(1)
     assert new.name != old.name
+
+
+def test_a_group_of_the_last_revision_that_loses_a_pod_stays_while_the_new_one_does_not_serve():
+    cluster = Cluster()
+    [old] = cluster.turn(0)
+    cluster.manifest = parse(manifest("m", gen=PAIR, image="broken"))
+    cluster.turn(1)
+    old.pods.update({old.pod_names[0]: placed_pod(), old.pod_names[1]: placed_pod(deletionTimestamp="now")})
+    assert old.name in [group.name for group in cluster.turn(2)]
+
+
+def test_a_group_with_a_pod_that_no_kubelet_takes_is_placed_again():
+    cluster = Cluster()
+    [old] = cluster.turn(0)
+    old.pods.update({name: placed_pod() for name in old.pod_names})
+    del old.pods[old.pod_names[1]]["status"]["startTime"]
+    assert [group.name for group in cluster.turn(19)] == [old.name]
+    assert old.name not in [group.name for group in cluster.turn(21)]
+
+
+def test_followers_stay_out_of_the_service_unless_that_would_drop_the_first_releases_workers():
+    def selector(*pods):
+        made = children(parse(manifest("m", gen=PAIR)), Defaults(), pods=pods)
+        return made[1]["spec"]["selector"]
+
+    assert selector()[labels.POD_INDEX] == "0"
+    assert labels.POD_INDEX not in selector({"metadata": {"labels": {labels.WORKER: "true"}}})
+
+
+def test_an_ending_that_a_group_has_outlived_is_not_its_fault_again():
+    cluster = Cluster()
+    [group] = cluster.turn(0)
+    template = group.stateful_set["spec"]["template"]
+    ended = {"terminated": {"exitCode": 1, "containerID": "long ago"}}
+    container = {"name": "worker", "containerID": "now", "state": {"running": {}}, "lastState": ended}
+    for name in group.pod_names:
+        metadata = template["metadata"] | {"name": name}
+        group.pods[name] = {"metadata": metadata, "spec": {}, "status": {"containerStatuses": [container]}}
+
+    def seen(**reports):
+        wanted = wanted_groups(cluster.manifest, Defaults()).values()
+        return observe(1, "", [], [], list(group.pods.values()), Reports(**reports), None, [group], wanted)
+
+    [crashed], [healed] = seen().replicas, seen(outlived={group.name: ["long ago"]}).replicas
+    assert crashed.ended
+    assert not healed.ended
+    assert healed.run != crashed.run  # so that its next crash counts
 
 
 def test_a_half_scheduled_group_lets_its_node_go_and_rests_before_it_tries_again():

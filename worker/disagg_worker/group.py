@@ -1,5 +1,7 @@
 """The process of each pod in a worker of several: the front in the first, and an agent in the others."""
 
+import sys
+
 import uvloop
 
 from disagg_core import process
@@ -14,7 +16,7 @@ def main() -> None:
         front.main()
     else:
         process.begin(settings.name)
-        uvloop.run(Agent(settings).run())
+        sys.exit(uvloop.run(Agent(settings).run()))
 
 
 if __name__ == "__main__":

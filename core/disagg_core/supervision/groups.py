@@ -12,8 +12,8 @@ from disagg_core.worker_status import DOWN, LINK_CLOSED, Fault
 def as_one(run: str, first: Replica, followers: list[Replica]) -> Replica:
     pods = [first, *followers]
     status = first.status
-    # A group that serves has formed again by itself, so the endings of its containers are history.
-    fault = None if status and status.state == "Serving" else _fault(first, followers)
+    serves = status.state == "Serving" if status else first.ready
+    fault = None if serves else _fault(first, followers)
     if status and status.state in DOWN:
         status = status.model_copy(update={"fault": fault})
     return dataclasses.replace(

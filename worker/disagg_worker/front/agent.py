@@ -10,6 +10,7 @@ import http.client
 import logging
 import signal
 import socket
+import time
 from typing import cast
 
 import aiohttp
@@ -17,7 +18,7 @@ from aiohttp import web
 from yarl import URL
 
 from disagg_core import credentials
-from disagg_core.deadline import ping_interval
+from disagg_core.deadline import ProgressDeadline, ping_interval
 from disagg_core.settings import WorkerSettings
 from disagg_worker.front import group_wire
 from disagg_worker.front.engine_process import EngineProcesses
@@ -38,8 +39,8 @@ class Agent:
         self._is_ready = False
         self._is_leaving = False
 
-    async def run(self) -> None:
-        """Returns after a SIGTERM, once the worker has drained."""
+    async def run(self) -> str | None:
+        """Returns None once the worker has drained after a SIGTERM, or else why it has given up."""
         application = web.Application()
         application.router.add_get("/live", self._empty)
         application.router.add_get("/metrics", self._empty)  # the front has those of all ranks
@@ -49,26 +50,37 @@ class Agent:
             for number in (signal.SIGTERM, signal.SIGINT):
                 asyncio.get_running_loop().add_signal_handler(number, self._leave, following)
             with contextlib.suppress(asyncio.CancelledError):
-                await following
+                return await following
+        return None
 
-    def _leave(self, following: asyncio.Task[None]) -> None:
+    def _leave(self, following: asyncio.Task[str | None]) -> None:
         self._is_leaving = True
         if self._has_begun:
             self._outbox.put_nowait("drain")
         else:
             following.cancel()
 
-    async def _follow_each_front(self) -> None:
+    async def _follow_each_front(self) -> str | None:
+        settings = self._settings
         said = None
+        unreached = ProgressDeadline(settings.join_timeout, time.monotonic())
         async with aiohttp.ClientSession(headers=self._headers) as session:
             while not self._is_leaving:
                 try:
                     await self._follow(session)
+                    unreached.progress(time.monotonic())
                 except (OSError, http.client.HTTPException, aiohttp.ClientError) as error:
                     if (problem := str(error)) != said:
-                        log.info("Waiting for %s: %s", self._settings.front_url, problem)
+                        log.info("Waiting for %s: %s", settings.front_url, problem)
                         said = problem
+                    if isinstance(error, ConnectionRefusedError):  # the network works, and the front may come
+                        unreached.progress(time.monotonic())
+                    if unreached.expired(time.monotonic()):
+                        return (
+                            f"It could not reach {settings.front_url} for {unreached.timeout:g} s: {problem}"
+                        )
                 await asyncio.sleep(_RETRY_SECONDS)
+        return None
 
     async def _follow(self, session: aiohttp.ClientSession) -> None:
         settings = self._settings

@@ -26,7 +26,7 @@ class Startup:
         )
 
     def take(self, rank: int, update: Loading | Joined, now: float) -> None:
-        stage = re.sub(r" \d+/\d+$", "", self.slowest.progress.activity)
+        stage = re.sub(r" \d+/\d+$|,.*", "", self.slowest.progress.activity)
         self._seconds[stage] += now - self._since
         self._since = now
         if isinstance(update, Joined):
