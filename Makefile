@@ -1,6 +1,8 @@
 PYTHON ?= python3
 CLUSTER ?= kind
 MANIFEST ?= examples/smol.yaml
+# Unlike the others, this is not taken from the environment, where the name is common.
+MODEL :=
 PORT ?= 8000
 TAG ?= 0.1.0
 IMAGE_DEVICE ?= cuda
@@ -13,18 +15,10 @@ GPU_PYTHON ?= 3.12
 NULL_CUDA := tests/support/null-cuda/null-cuda
 DEVICE := $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
 
-# make would pass over these in silence.
-ifneq ($(filter %.yaml %.yml,$(MAKECMDGOALS))$(filter port=% manifest=%,$(MAKEOVERRIDES)),)
-$(error Write it as in `make run MANIFEST=examples/smol.yaml PORT=8001`)
-endif
-ifneq ($(filter MODEL=% model=%,$(MAKEOVERRIDES)),)
-$(error Set spec.model.name in a copy of examples/smol.yaml, and give it as in `make run MANIFEST=copy.yaml`)
-endif
-
 .PHONY: run install check test test-long fuzz null-cuda null-cuda-long lint lint-config generate push deploy e2e gpu-wheels gpu-check bench
 
 run: install
-	$(BIN)/disagg up -f "$(MANIFEST)" --port "$(PORT)"
+	$(BIN)/disagg up -f "$(MANIFEST)" $(if $(MODEL),--model "$(MODEL)") --port "$(PORT)"
 
 install: .venv/installed
 
@@ -77,7 +71,7 @@ lint: install
 	$(BIN)/lint-imports
 
 generate: install
-	$(BIN)/python -m disagg_operator.generate
+	$(BIN)/python -m disagg_operator.generating.files
 
 # Needs actionlint and promtool on the PATH.
 lint-config:

@@ -4,7 +4,7 @@ import re
 import time
 
 from benchmarks.pairs import processor
-from disagg_operator.watcher import RESYNC_SECONDS
+from disagg_operator.reconciling.watcher import RESYNC_SECONDS
 from tests.support.cluster import NAMESPACE, OPERATOR, kubectl
 from tests.support.manifests import manifest
 from tests.support.processes import wait_until

@@ -9,7 +9,6 @@ from typing import Annotated, Any
 
 import durationpy
 import typer
-from typer.core import TyperCommand
 from yarl import URL
 
 from disagg_cli.local.amend import amended
@@ -17,35 +16,18 @@ from disagg_cli.local.places import MOST_SCALED_WORKERS
 from disagg_cli.local.ports import HOST
 from disagg_cli.terminal import console, fail
 from disagg_cli.trace import Arrival, TraceError, read_trace
-from disagg_core.manifest import MAX_BYTES, ManifestError, load
+from disagg_core.manifest import MAX_BYTES, ManifestError, load, parse
 from disagg_core.settings import ROUTER_PORT
-from disagg_core.spec import DisaggDeployment
+from disagg_core.spec import GROUP, KIND, VERSION, DisaggDeployment
 
 DEFAULT_URL = f"http://{HOST}:{ROUTER_PORT}"
-UP_USAGE = (
-    "Run `disagg up -f examples/smol.yaml --port 8000`. "
-    "The model and all other settings go in the manifest: see docs/reference.md."
-)
 
 File = Annotated[str, typer.Option("--file", "-f", help="A manifest, or - for standard input.")]
-
-
-class UpCommand(TyperCommand):
-    """Answers the flags and arguments that people know from other servers with how `disagg up` is run."""
-
-    allow_extra_args = ignore_unknown_options = True
-
-    def invoke(self, ctx: Any) -> Any:
-        if ctx.args:
-            fail(f"there is no `{ctx.command_path} {ctx.args[0]}`. {UP_USAGE}")
-        return super().invoke(ctx)
 
 
 def base_url(text: str) -> str:
     """A server's address as people give it: with or without the scheme, /v1 or a last slash, or a port."""
     text = text.strip()
-    if text.endswith((".yaml", ".yml", ".json")):
-        fail(f"{text} looks like a file. Give a router's URL, such as {DEFAULT_URL}.")
     if text.removeprefix(":").isdecimal():
         text = f"{HOST}:{text.removeprefix(':')}"
     try:
@@ -59,16 +41,6 @@ def base_url(text: str) -> str:
 
 def time_option(text: str) -> Any:
     return typer.Option(parser=seconds, metavar="TIME", help=f"{text} As in 90, 90s or 10m.")
-
-
-def mistaken_option(remedy: str) -> Any:
-    """An option that people know from other servers. Help leaves it out, and giving it is an error."""
-
-    def refuse(option: typer.CallbackParam, given: str | None) -> None:
-        if given is not None:
-            fail(f"there is no {option.opts[0]}. {remedy}")
-
-    return typer.Option(hidden=True, is_eager=True, callback=refuse)
 
 
 def seconds(given: str | float) -> float:
@@ -85,10 +57,7 @@ def read_manifests(file: str) -> list[DisaggDeployment]:
         with sys.stdin.buffer if file == "-" else Path(file).expanduser().open("rb") as source:
             return load(source.read(MAX_BYTES + 1))
     except (FileNotFoundError, IsADirectoryError) as error:
-        remedy = (
-            "Give one manifest's file, such as examples/smol.yaml, in which spec.model.name is the model."
-        )
-        fail(f"{file}: {error.strerror}. {remedy}")
+        fail(f"{file}: {error.strerror}. Give a manifest's file, such as examples/smol.yaml.")
     except OSError as error:
         fail(f"{file}: {error.strerror}")
     except (ManifestError, RuntimeError) as error:  # the second, for the home of an unknown ~user
@@ -101,6 +70,20 @@ def read_manifest(file: str) -> DisaggDeployment:
         names = ", ".join(manifest.metadata.name for manifest in [first, *others])
         fail(f"this command runs one deployment, and the file has several: {names}")
     return first
+
+
+def manifest_to_serve(file: str | None, model: str | None) -> DisaggDeployment:
+    """A model's name alone stands for a manifest with every default. With a file, it replaces its model."""
+    if file is None and model is None:
+        fail("give a manifest with -f, or a model with --model")
+    try:
+        if file is None:
+            identity = {"apiVersion": f"{GROUP}/{VERSION}", "kind": KIND, "metadata": {"name": "local"}}
+            return parse(identity | {"spec": {"model": {"name": model}}})
+        manifest = read_manifest(file)
+        return manifest if model is None else amended(manifest, {"model": {"name": model}})
+    except ManifestError as error:
+        fail(f"--model: {error}")
 
 
 def read_arrivals(file: typer.FileBinaryRead, speed: float) -> list[Arrival]:

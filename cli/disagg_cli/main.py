@@ -12,10 +12,8 @@ import yaml
 
 from disagg_cli.arguments import (
     DEFAULT_URL,
-    UP_USAGE,
     File,
-    UpCommand,
-    mistaken_option,
+    manifest_to_serve,
     read_manifest,
     read_manifests,
     runnable,
@@ -27,10 +25,10 @@ from disagg_cli.terminal import console, fail
 from disagg_core.credentials import API_KEY, key_variable
 from disagg_core.settings import ROUTER_PORT
 from disagg_core.spec import MAX_WORKERS, Device, DisaggDeployment
-from disagg_operator.defaults import Defaults
-from disagg_operator.refusals import refusal
-from disagg_operator.render import children
-from disagg_operator.stateful_sets import first_groups
+from disagg_operator.rendering.children import children
+from disagg_operator.rendering.defaults import Defaults
+from disagg_operator.rendering.stateful_sets import first_groups
+from disagg_operator.rendering.validation import refusal
 
 app = typer.Typer(
     help="Serve language models with prefill and decode on separate workers.",
@@ -63,25 +61,24 @@ def _options(
     pass
 
 
-@app.command(cls=UpCommand)
+@app.command()
 def up(
-    file: File,
+    file: Annotated[
+        str | None, typer.Option("--file", "-f", help="A manifest, or - for standard input.")
+    ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(help="A hub id or a directory, to serve with no manifest or in place of its model."),
+    ] = None,
     port: Annotated[
         int, typer.Option(min=0, max=65535, help="The router's port. 0 takes a free one.")
     ] = ROUTER_PORT,
-    model: Annotated[
-        str | None, mistaken_option("Set spec.model.name in a copy of examples/smol.yaml, and give it to -f.")
-    ] = None,
-    host: Annotated[
-        str | None,
-        mistaken_option("It listens on loopback only. From elsewhere, use a tunnel such as ssh -L."),
-    ] = None,
 ) -> None:
-    """Run a manifest as local processes, on loopback."""
+    """Run a manifest or a model as local processes, on loopback."""
     from disagg_cli.local.deployment import LocalDeployment
     from disagg_cli.up import up
 
-    manifest = runnable(read_manifest(file))
+    manifest = runnable(manifest_to_serve(file, model))
     if manifest.spec.router.api_key_secret_ref and not os.environ.get(API_KEY, "").strip():
         fail(f"spec.router.apiKeySecretRef asks for a key, and there is no Secret here: set {API_KEY}")
     for tenant in manifest.spec.router.tenants:
@@ -93,11 +90,6 @@ def up(
         remedy = "Choose another, as in `make run PORT=8001` or `disagg up --port 8001`."
         fail(f"port {port}: {os.strerror(error.errno or 0)}. {remedy}", 1)
     raise typer.Exit(asyncio.run(up(deployment, console())))
-
-
-@app.command("serve", cls=UpCommand, hidden=True, add_help_option=False)
-def _serve() -> None:
-    fail(f"there is no `disagg serve`. {UP_USAGE}")
 
 
 @app.command()

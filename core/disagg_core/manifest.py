@@ -14,11 +14,6 @@ from disagg_core.mistakes import NO_BREAK_SPACE_HINT, explain
 from disagg_core.spec import GROUP, KIND, VERSION, DisaggDeployment
 
 MAX_BYTES = 3 * 2**20  # the API server's limit on a request
-_REMEDIES = {
-    "character '\\t'": "Indent with spaces, not tabs.",
-    "character '`'": "Remove the ``` lines of Markdown.",
-    "mapping values are not allowed": "Check that line's indentation, and quote a value that has a colon.",
-}
 
 
 class ManifestError(Exception):
@@ -92,7 +87,7 @@ def load(source: bytes) -> list[DisaggDeployment]:
         LookupError,
     ) as error:  # the last two are for a value that its tag refuses
         problem = str(error).replace('in "<byte string>", ', "at ")
-        remedies = [remedy for sign, remedy in _REMEDIES.items() if sign in problem]
+        remedies = ["Indent with spaces, not tabs."] if "character '\\t'" in problem else []
         if "\N{NO-BREAK SPACE}".encode() in source:  # YAML complains some lines after it
             remedies.append(NO_BREAK_SPACE_HINT)
         raise ManifestError("\n".join([f"not valid YAML: {problem}", *remedies])) from None

@@ -1,4 +1,4 @@
-"""Says which field of a manifest is wrong, and what its author may have meant."""
+"""Says which field of a manifest is wrong, with the valid values or the nearest name."""
 
 import difflib
 from collections.abc import Iterator
@@ -19,12 +19,6 @@ def _paths(section: type[Section]) -> Iterator[tuple[str, ...]]:
 
 _PATHS = list(_paths(DisaggDeployment))
 NO_BREAK_SPACE_HINT = "It has a no-break space, as text from a web page may. Use plain spaces."
-_OTHER_WORDS = {
-    "prefill": "Did you mean ctx?",
-    "decode": "Did you mean gen?",
-    "env": "Variables go in podTemplate, as in examples/mirror.yaml.",
-    "port": "The Service's port is 8000, and `disagg up` takes --port.",
-}
 
 
 def explain(error: ErrorDetails) -> str:
@@ -50,10 +44,6 @@ def _hint(section: tuple[str, ...], name: str) -> str:
     names = {known.lower(): known for known in _names_in(section)}
     if "\N{NO-BREAK SPACE}" in name:
         return NO_BREAK_SPACE_HINT
-    if name.lower() in _OTHER_WORDS:
-        return _OTHER_WORDS[name.lower()]
-    if ":" in name:
-        return "Put a space after the colon."
     if places := [".".join(path) for path in _PATHS if path[-1] == name]:
         return f"Did you mean {' or '.join(places)}?"
     if nearest := difflib.get_close_matches(name.lower(), names, n=1):

@@ -8,8 +8,8 @@ import prometheus_client
 
 from disagg_core import process
 from disagg_operator.api import Api, connect
-from disagg_operator.metrics import Deployments
-from disagg_operator.watcher import Watcher
+from disagg_operator.reconciling.metrics import Deployments
+from disagg_operator.reconciling.watcher import Watcher
 
 
 async def main() -> None:

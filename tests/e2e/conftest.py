@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from disagg_core.spec import COMPONENTS
-from disagg_operator.merge import merge
+from disagg_operator.rendering.merge import merge
 from tests.support import cluster
 from tests.support.manifests import manifest
 from tests.support.models import smol_folder, write_family, write_tiny_model

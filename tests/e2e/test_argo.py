@@ -1,6 +1,6 @@
 import pytest
 
-from disagg_operator.merge import merge
+from disagg_operator.rendering.merge import merge
 from tests.support import argo
 from tests.support.client import greedy
 from tests.support.cluster import Applied

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from disagg_operator.merge import merge
+from disagg_operator.rendering.merge import merge
 from tests.support.cluster import Applied, items, kubectl, nodes
 from tests.support.load import PODS, names, under_load, wait_settled
 from tests.support.manifests import manifest

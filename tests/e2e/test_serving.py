@@ -4,7 +4,7 @@ import subprocess
 import pytest
 import yaml
 
-from disagg_operator.merge import merge
+from disagg_operator.rendering.merge import merge
 from tests.support.cluster import NAMESPACE, Applied, kubectl
 from tests.support.models import SMOL, Reference, smol_folder
 from tests.support.pods import hub_in_pod

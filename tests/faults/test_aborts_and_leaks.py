@@ -3,6 +3,7 @@
 import contextlib
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -13,13 +14,19 @@ from tests.support.rig import held_up_read
 
 @contextlib.contextmanager
 def bystander(rig, reference):
+    """A stream that is read throughout, and must be neither cut off nor changed."""
     prompt = prompt_of(30)
     call = rig.start(greedy(prompt, 16000, stream=True), label="bystander")
     call.next_chunk()
-    yield
-    rig.cancel("bystander")
-    answer = call.finish()
-    assert answer.finish in ("cancelled", "length", None) and answer.code in (None, "client_too_slow")
+    with ThreadPoolExecutor(1) as threads:
+        reading = threads.submit(call.finish)
+        try:
+            yield
+        finally:
+            rig.cancel("bystander")
+    answer = reading.result()
+    assert answer.error is None
+    assert answer.finish in ("cancelled", "length")
     reference.assert_exact(prompt, answer.tokens[:3000])
 
 

@@ -20,9 +20,9 @@ from pydantic_core import to_json
 from disagg_core import manifest
 from disagg_core.errors import RequestError
 from disagg_core.worker_status import Identity, LoadedModel
-from disagg_operator.defaults import Defaults
-from disagg_operator.refusals import refusal
-from disagg_operator.render import children
+from disagg_operator.rendering.children import children
+from disagg_operator.rendering.defaults import Defaults
+from disagg_operator.rendering.validation import refusal
 from disagg_router import job
 from disagg_router.dialects import tokens
 from disagg_router.dialects.chat import ChatBody

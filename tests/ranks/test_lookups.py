@@ -2,7 +2,6 @@
 
 import queue
 import threading
-import time
 
 import pytest
 
@@ -73,10 +72,19 @@ def test_a_lookup_runs_beside_the_step_in_flight_and_its_request_joins_the_next_
     reference.assert_exact(prompt, scheduler.sequences["new"].tokens[20:], 1)
 
 
-def test_a_connector_is_left_alone_once_its_lookup_has_missed(stepper):
+def test_a_connector_is_left_alone_once_its_lookup_has_missed(stepper, monkeypatch):
+    """Its thread goes back to a wait that has no timeout, although the engine collects nothing."""
+
+    class WatchedQueue(queue.Queue):
+        def get(self, timeout):
+            waits.append(timeout)
+            return super().get(timeout=timeout)
+
+    waits = []
+    monkeypatch.setattr(queue, "SimpleQueue", WatchedQueue)
     connector = Watched({})
     guard = Guard(connector, stepper.runner.caches, 60, lambda: None)
     guard.start(0, ConnectorCopy("request", False, ["key"], [0]))
     wait_until(lambda: connector.polls)
-    time.sleep(0.2)  # the span that is measured: one in which the engine collects nothing
+    wait_until(lambda: None in waits[1:])
     assert (connector.polls, [ended.blocks for ended in guard.poll()]) == (1, [0])

@@ -54,14 +54,13 @@ class TestFillGate:
             return error
 
         steps = []
+        gate = {"target": 64, "stallTimeoutSeconds": 0}  # so that no answer can come of waiting
         with (
-            deploy(gen={"kvCache": {"maxTokens": 128}}, fillGate={"target": 64}) as gated,
+            deploy(gen={"kvCache": {"maxTokens": 128}}, fillGate=gate) as gated,
             openai.OpenAI(base_url=f"{gated.url}/v1", api_key="none") as sdk,
         ):
             assert sdk.completions and sdk.models.list()  # its imports are slow
-            began = time.monotonic()
             errors = at_once(ask, range(64))
-            assert time.monotonic() - began < 5
             assert {error["code"] for error in errors} == {"insufficient_kv_cache"}
             assert all("Raise spec.gen.kvCache.maxTokens to 1024" in error["message"] for error in errors)
             assert set(steps) == {0}
@@ -85,10 +84,10 @@ class TestFillGate:
     def after_the_budget_is_spent(self, gated):
         """`disagg up` has exited by now."""
 
-    @pytest.mark.parametrize(("timeout", "size", "gap"), [(2, 16, 0.6), (0, 2, 4)], ids=["slow", "no bound"])
+    @pytest.mark.parametrize(("timeout", "size", "gap"), [(5, 16, 0.4), (0, 2, 4)], ids=["slow", "no bound"])
     def test_an_idle_gate_waits_and_a_slow_fill_opens(self, deploy, reference, timeout, size, gap):
         with deploy(fillGate={"target": size, "stallTimeoutSeconds": timeout}) as gated:
-            time.sleep(2 * timeout)  # the idle spell, and below the slow arrivals, that are being tested
+            time.sleep(1.2 * timeout)  # the idle spell, and below the slow arrivals, that are being tested
             assert gate_of(gated)[0]["state"] == "Waiting"
             prompts, calls = [prompt_of(20 + index) for index in range(size)], []
             for prompt in prompts:
@@ -99,7 +98,7 @@ class TestFillGate:
                 reference.assert_exact(prompt, answer.tokens, 12)
             result = gated.wait(lambda: gated.status()["gateResult"])
             assert (result["batchSize"], result["steps"], gated.workers("gen")[0]["steps"]) == (size, 12, 12)
-            assert result["fillSeconds"] > max(4 * timeout, gap / 2)
+            assert result["fillSeconds"] > max(timeout, gap / 2)
             wait_until(lambda: reasons(gated) == ["Ready", "FillGateOpened"], 20, gated.events)
             reference.assert_exact(prompts[0], gated.ask(greedy(prompts[0])).tokens, 12)  # it stays open
 

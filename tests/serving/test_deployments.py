@@ -5,7 +5,7 @@ import shlex
 import shutil
 import signal
 import subprocess
-import time
+from pathlib import Path
 
 import openai
 import psutil
@@ -14,7 +14,7 @@ import pytest
 from tests.support.client import at_once, greedy
 from tests.support.manifests import manifest
 from tests.support.models import SMOL, Reference, prompt_of, smol_folder
-from tests.support.processes import cpu_seconds, is_gone, pids_of, wait_until
+from tests.support.processes import is_gone, pids_of, wait_until
 from tests.support.up import Up, disagg
 
 
@@ -54,13 +54,16 @@ def test_random_weights_need_only_a_config_and_are_the_same_on_both_roles(tiny, 
         assert [worker["role"] for worker in alone.workers()] == ["gen"]
 
 
-def test_idle_workers_use_next_to_no_cpu_and_are_exact_afterwards(served, reference):
+def test_no_thread_of_an_idle_worker_spins(served, reference):
+    """A thread that spins is never asleep, however busy the machine is."""
+
+    def is_asleep(thread):
+        return psutil.Process(int(thread.name)).status() == psutil.STATUS_SLEEPING
+
     served.assert_clean(reference)
     pids = [pid for worker in served.workers() for pid in pids_of(worker)]
-    before = [cpu_seconds(pid) for pid in pids]
-    time.sleep(6)  # the span that is measured, which is also longer than the peer timeout
-    used = [cpu_seconds(pid) - start for pid, start in zip(pids, before, strict=True)]
-    assert max(used) < 0.1 * 6
+    for pid in pids:
+        wait_until(lambda pid=pid: all(map(is_asleep, Path(f"/proc/{pid}/task").iterdir())))
     served.assert_clean(reference)
 
 
@@ -91,12 +94,13 @@ def test_a_gen_that_outlives_a_failed_ctx_serves_alone_and_says_so(tiny, referen
 def test_no_process_outlives_disagg_up(tiny, number, code):
     with Up(manifest(tiny)) as up:
         family = [child.pid for child in psutil.Process(up.process.pid).children(recursive=True)]
+        assert {pid for worker in up.workers() for pid in pids_of(worker)} < set(family)
         stream = up.start(greedy([5], 16000, stream=True))
         stream.next_chunk()
         up.process.send_signal(number)
         if number == signal.SIGINT:
             assert "shutting down" in stream.finish().error["message"]
-        assert (len(family), up.process.wait(30)) == (5, code)
+        assert up.process.wait(30) == code
         wait_until(lambda: all(map(is_gone, family)), 10)
 
 

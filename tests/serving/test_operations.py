@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from disagg_core.supervision.status import Status
-from disagg_operator.metrics import Deployments
+from disagg_operator.reconciling.metrics import Deployments
 from tests.support.client import Call, greedy
 from tests.support.manifests import manifest
 from tests.support.models import prompt_of

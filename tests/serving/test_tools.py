@@ -83,10 +83,8 @@ def test_status_and_wait_take_a_url(served):
     assert disagg("wait", served.url).returncode == 0
 
 
-def test_a_port_means_this_machine_and_a_manifest_is_no_url(served):
+def test_a_port_means_this_machine(served):
     assert served.url in disagg("status", served.url.rpartition(":")[2]).stdout
-    run = disagg("status", "127.0.0.1:1/smol.yaml")
-    assert (run.returncode, "looks like a file" in run.stderr) == (2, True)
 
 
 def test_status_and_wait_say_when_nothing_answers():

@@ -14,7 +14,7 @@ from disagg_core.spec import Spec
 from disagg_core.supervision.observation import Observation
 from disagg_core.supervision.policy import decide
 from disagg_core.supervision.status import Scaling, Status
-from disagg_operator.scaled import as_scaled
+from disagg_operator.rendering.scaled import as_scaled
 from tests.support.manifests import manifest
 from tests.support.simulation import JUDGE, START_SECONDS, TARGETS, poisson, simulated
 from tests.support.supervisor import START, replica

@@ -8,7 +8,8 @@ import tomllib
 import pytest
 import typer
 
-from disagg_cli.arguments import seconds
+from disagg_cli.arguments import manifest_to_serve, seconds
+from disagg_core.spec import Model, Spec
 from tests.support.processes import ROOT, clean_environment
 from tests.support.up import disagg
 
@@ -28,22 +29,19 @@ def test_the_version_is_the_projects():
     assert disagg("--version").stdout == f"disagg {project['version']}\n"
 
 
-@pytest.mark.parametrize(("option", "remedy"), [("--model", "spec.model.name"), ("--host", "ssh -L")])
-def test_an_option_of_other_servers_is_refused_with_what_to_do_instead(option, remedy):
-    result = disagg("up", option, "x")
-    assert (result.returncode, remedy in result.stderr) == (2, True), result.stderr
-    assert option not in disagg("up", "--help").stdout
+def test_a_model_alone_gets_every_default_and_beside_a_manifest_replaces_only_its_name():
+    alone = manifest_to_serve(None, "team/model").spec
+    assert alone == Spec(model=Model(name="team/model"))
+    beside = manifest_to_serve(str(ROOT / "examples/gpu-fp8-moe.yaml"), "team/model").spec.model
+    assert (beside.name, beside.kv_dtype) == ("team/model", "float8")
 
 
 @pytest.mark.parametrize(
-    "command",
-    ["serve team/model --port 1", "serve", "up -f examples/smol.yaml --tensor-parallel-size 2"],
+    ("options", "words"), [([], "-f, or a model"), (["--model="], "--model: spec.model.name")]
 )
-def test_a_command_line_of_other_servers_is_refused_with_ours(command):
-    result = disagg(*command.split())
-    assert (result.returncode, "`disagg up -f examples/smol.yaml" in result.stderr) == (2, True), (
-        result.stderr
-    )
+def test_up_needs_something_to_serve(options, words):
+    result = disagg("up", *options)
+    assert (result.returncode, words in result.stderr) == (2, True), result.stderr
 
 
 @pytest.mark.parametrize("file", ["team/model", ROOT / "examples"], ids=["a model", "a folder"])
@@ -72,10 +70,8 @@ def make_run(argument, **variables):
     )
 
 
-@pytest.mark.parametrize("argument", ["examples/smol.yaml", "port=8001", "manifest=a.yaml", "MODEL=a/b"])
-def test_make_refuses_an_argument_that_it_would_pass_over(argument):
-    result = make_run(argument)
-    assert (result.returncode, "make run MANIFEST=" in result.stderr) == (2, True), result.stderr
+def test_make_passes_a_model_on():
+    assert "spec.model.name: String should have at most" in make_run(f"MODEL={'m' * 2000}").stderr
 
 
 def test_make_finds_a_manifest_whose_path_has_a_tilde_and_a_space(tmp_path):

@@ -15,13 +15,13 @@ from disagg_core.supervision.observation import Ending, Replica
 from disagg_core.wire import Peer, Pool, Region
 from disagg_core.worker_status import LINK_CLOSED, Fault
 from disagg_operator import labels
-from disagg_operator.defaults import Defaults
-from disagg_operator.groups import Group
-from disagg_operator.observe import Reports, observe
-from disagg_operator.pace import Unit, next_step
-from disagg_operator.regroup import Regrouper
-from disagg_operator.render import children
-from disagg_operator.stateful_sets import first_groups, wanted_groups
+from disagg_operator.observing.groups import Group
+from disagg_operator.observing.observation import Reports, observe
+from disagg_operator.reconciling.pace import Unit, next_step
+from disagg_operator.reconciling.regroup import Regrouper
+from disagg_operator.rendering.children import children
+from disagg_operator.rendering.defaults import Defaults
+from disagg_operator.rendering.stateful_sets import first_groups, wanted_groups
 from disagg_worker.engine import orders
 from disagg_worker.plan import Plan, SamplerSettings
 from disagg_worker.transfer.interface import ConnectorCopy, Ended, RemoteRead

@@ -7,9 +7,9 @@ import pytest
 from disagg_core.errors import Code, RequestError
 from disagg_core.manifest import parse
 from disagg_core.wire import Failure
-from disagg_operator.defaults import Defaults
-from disagg_operator.lost_nodes import is_stranded, lost_node
-from disagg_operator.render import pod_template
+from disagg_operator.observing.lost_nodes import is_stranded, lost_node
+from disagg_operator.rendering.children import pod_template
+from disagg_operator.rendering.defaults import Defaults
 from disagg_router.workers.need import Pair
 from disagg_router.workers.remote import Remote
 from disagg_router.workers.retries import Retries

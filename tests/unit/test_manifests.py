@@ -10,7 +10,6 @@ from typer.testing import CliRunner
 from disagg_cli.main import app
 from disagg_core.manifest import ManifestError, load, parse
 from disagg_core.settings import WorkerSettings
-from disagg_operator import generate
 from tests.support.manifests import BAD_AUTOSCALING, manifest
 from tests.support.processes import ROOT
 
@@ -44,7 +43,7 @@ def test_a_number_with_an_exponent_is_a_number_as_it_is_to_kubectl():
 
 
 def test_the_generated_files_are_fresh():
-    stale = [path for path, text in generate.files().items() if (ROOT / path).read_text() != text]
+    stale = [path for path, text in files.files().items() if (ROOT / path).read_text() != text]
     assert not stale, "run `make generate`"
 
 
@@ -94,14 +93,14 @@ def test_a_manifest_as_people_save_it_renders_the_same(saved):
         (SMOL.replace("  model", "\xa0\xa0model"), "no-break space"),
         (SMOL.replace("apiVersion: ", "apiVersion:\xa0"), "no-break space"),
         (SMOL.replace("  model", "model"), "Did you mean spec.model?"),
-        (SMOL.replace("name: Hug", "name:Hug"), "Put a space after the colon"),
+        (SMOL.replace("name: Hug", "name:Hug"), "spec.model.name: this field is required"),
         (manifest("m", CTX={}), "Did you mean ctx?"),
         (manifest("m", tensorParallel=2), "Did you mean spec.ctx.tensorParallel or spec.gen.tensorParallel?"),
         (manifest("m", workers={}), "The fields here are model, image,"),
-        (manifest("m", decode={}), "Did you mean gen?"),
-        (manifest("m", gen={"env": []}), "Variables go in podTemplate"),
-        (f"```yaml\n{SMOL}```", "Remove the ``` lines"),
-        (SMOL + "  device: cpu\n   retry: 1", "Check that line's indentation"),
+        (manifest("m", decode={}), "spec.decode: unknown field"),
+        (manifest("m", gen={"env": []}), "spec.gen.env: unknown field"),
+        (f"```yaml\n{SMOL}```", "at line 1, column 1"),
+        (SMOL + "  device: cpu\n   retry: 1", "at line 7"),
         (manifest("m", recovery={"drainSeconds": "30s"}), "no quotes and no unit"),
         ("spec: {}", "`apiVersion: disagg.dev/v1alpha1` and `kind: DisaggDeployment`"),
         (

@@ -9,9 +9,17 @@ import itertools
 from collections import Counter
 from concurrent.futures import Future
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from disagg_core.wire import Failure, Offer, Release, Subscribe, Token
 from disagg_worker.plan import BOUNDED, MAIN
@@ -355,3 +363,12 @@ class BoundedPair(Pair):
 TestPair = Pair.TestCase
 TestBoundedPair = BoundedPair.TestCase
 TestPair.settings = TestBoundedPair.settings = settings(max_examples=250, stateful_step_count=60)
+
+
+@pytest.mark.long
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("machine", [Pair, BoundedPair])
+def test_with_fresh_seeds(machine):
+    """A failure prints its steps, which then belong in a test of their own."""
+    fresh = settings(max_examples=2000, stateful_step_count=60, derandomize=False, database=None)
+    run_state_machine_as_test(machine, settings=fresh)

@@ -1,6 +1,6 @@
 import pytest
 
-from disagg_operator.pod_setup import setup_fault
+from disagg_operator.observing.pod_setup import setup_fault
 
 MISSING = {"reason": "FailedMount", "message": 'configmap "late" not found'}
 SLOW = {"reason": "FailedMount", "message": "failed to sync configmap cache: timed out"}

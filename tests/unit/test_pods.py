@@ -8,10 +8,10 @@ from disagg_core.manifest import parse
 from disagg_core.supervision.observation import Observation
 from disagg_core.supervision.policy import decide
 from disagg_core.supervision.status import Status
-from disagg_operator.defaults import Defaults
-from disagg_operator.observe import Reports, observe
-from disagg_operator.refusals import refusal
-from disagg_operator.render import children, pod_template
+from disagg_operator.observing.observation import Reports, observe
+from disagg_operator.rendering.children import children, pod_template
+from disagg_operator.rendering.defaults import Defaults
+from disagg_operator.rendering.validation import refusal
 from tests.support.manifests import AGGREGATED, manifest
 from tests.support.supervisor import START, Supervisor, crashed, replica
 

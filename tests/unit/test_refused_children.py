@@ -1,5 +1,5 @@
 from disagg_operator.api import ApiError
-from disagg_operator.family import refused
+from disagg_operator.reconciling.children import refused
 
 
 def test_a_crd_that_the_api_server_has_yet_to_notice_is_waited_for():

@@ -4,7 +4,7 @@ from typing import Any
 
 from disagg_core.manifest import parse
 from disagg_core.spec import DisaggDeployment
-from disagg_operator.merge import merge
+from disagg_operator.rendering.merge import merge
 
 
 def amended(manifest: DisaggDeployment, spec: dict[str, Any]) -> DisaggDeployment:

@@ -106,7 +106,7 @@ class LocalDeployment:
         """Observes, decides and acts, without waiting."""
         self.seen = self._observe()
         decision = decide(self.spec, self.seen, self.status, datetime.now(UTC))
-        self.status, blamed = decision.status, {charge.replica.name for charge in decision.restarts}
+        self.status, blamed = decision.status, {attribution.replica.name for attribution in decision.restarts}
         self.released = releases(self.spec, self.status, self.seen.generation)
         if self.status.autoscale and not self.status.finished:
             self._scale(self.status.autoscale.layout)

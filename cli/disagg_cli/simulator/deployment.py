@@ -107,8 +107,8 @@ class Deployment:
         decision = decide(self.spec, seen, self.status, _EPOCH + timedelta(seconds=now))
         self.status = decision.status
         self.events += [(now, event) for event in decision.events]
-        for charge in decision.restarts:
-            worker = self.workers[charge.replica.name]
+        for attribution in decision.restarts:
+            worker = self.workers[attribution.replica.name]
             self.kill(worker)
             self._start(worker.name, worker.role)
         if self.status.autoscale:

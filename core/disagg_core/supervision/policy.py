@@ -7,7 +7,7 @@ from typing import NamedTuple
 from disagg_core.errors import Reason
 from disagg_core.spec import COMPONENTS, RESTARTS_PER_REPLICA, Component, Spec
 from disagg_core.supervision.advisories import advisories, small_pools, transfer_rate
-from disagg_core.supervision.blame import Charge, charges
+from disagg_core.supervision.attribution import Attribution, attribute_faults
 from disagg_core.supervision.fill import overall_fill
 from disagg_core.supervision.health import Verdict, health, obstacle
 from disagg_core.supervision.observation import Observation
@@ -41,7 +41,7 @@ class Event(NamedTuple):
 class Decision:
     status: Status
     """To be stored before any action, so that a supervisor that dies in between forgets nothing."""
-    restarts: list[Charge] = field(default_factory=list)
+    restarts: list[Attribution] = field(default_factory=list)
     """Runs to end, if they have not, and to replace. Each is named again until it is gone."""
     events: list[Event] = field(default_factory=list)
 
@@ -82,16 +82,18 @@ class _Turn:
         status, gate = self.status, spec.fill_gate
         if gate:
             self._follow_fill()
-        charged = charges(spec, self.seen, self.now)
-        self._age_incidents(spec, charged)
+        attributions = attribute_faults(spec, self.seen, self.now)
+        self._age_incidents(spec, attributions)
         if gate and gate.once and status.fill_gate and (result := status.fill_gate.result):
             speed = f"{result.decode_tokens_per_second:g} tokens/s"
             message = f"A batch of {result.batch_size} decoded at {speed}. See status.fillGate.result."
             self._conclude(Verdict("Succeeded", "Ready", "Succeeded", message))
-        elif failure := self._judge(spec, charged):
+        elif failure := self._judge(spec, attributions):
             self.fail(failure)
         else:
-            self.decision.restarts = [charge for charge in charged if self._due(spec, charge)]
+            self.decision.restarts = [
+                attribution for attribution in attributions if self._due(spec, attribution)
+            ]
             self._report_obstacle()
             self._follow_starts()
             self._advise(spec, self._scale(spec))
@@ -106,13 +108,13 @@ class _Turn:
     def fail(self, fault: Fault) -> None:
         self._conclude(Verdict("Failed", "Stalled", fault.reason, fault.message))
 
-    def _judge(self, spec: Spec, charged: list[Charge]) -> Fault | None:
+    def _judge(self, spec: Spec, attributions: list[Attribution]) -> Fault | None:
         """Counts what is new. Returns why the deployment has failed, if it has."""
         status = self.status
         is_new_spec = self.before.observed_generation != self.seen.generation
         if self.seen.fault and self.seen.fault.reason.incurable:
             return self.note(None, self.seen.fault)
-        for replica, run, fault, counts in charged:
+        for replica, run, fault, counts in attributions:
             if fault.reason.incurable and run == replica.run:
                 return self.note(replica.culprit(fault), fault)
             if any(incident.run == run for incident in status.incidents):
@@ -138,9 +140,9 @@ class _Turn:
             self._event("Restarting", f"Restarting {replica.name} after {fault.reason}: {spent} of {budget}.")
         return None
 
-    def _age_incidents(self, spec: Spec, charged: list[Charge]) -> None:
+    def _age_incidents(self, spec: Spec, attributions: list[Attribution]) -> None:
         status = self.status
-        visible = {charge.run for charge in charged} | {r.run for r in self.seen.replicas}
+        visible = {attribution.run for attribution in attributions} | {r.run for r in self.seen.replicas}
         opened = status.fill_gate is not None and not status.fill_gate.closed
         for incident in status.incidents:
             if incident.reason is Reason.FILL_GATE_STALLED:  # these are slower than any window
@@ -157,11 +159,11 @@ class _Turn:
     def _spent(self, component: Component) -> int:
         return sum(incident.counts and incident.component == component for incident in self.status.incidents)
 
-    def _due(self, spec: Spec, charge: Charge) -> bool:
+    def _due(self, spec: Spec, attribution: Attribution) -> bool:
         """The back-off grows with the share of the budget that is gone."""
-        if charge.replica.run not in (None, charge.run):
+        if attribution.replica.run not in (None, attribution.run):
             return False
-        incident = next(incident for incident in self.status.incidents if incident.run == charge.run)
+        incident = next(incident for incident in self.status.incidents if incident.run == attribution.run)
         share = max(0, self._spent(incident.component) - 1) / max(1, self._budget(spec, incident.component))
         return bool((self.now - incident.time).total_seconds() >= _LONGEST_BACK_OFF**share - 1)
 

@@ -13,7 +13,6 @@ from disagg_router.dialects import json_text
 MAX_BODY_BYTES = 8 * 2**20
 _MOST_NAMES_KEPT = 32
 _GRAMMAR_FIELDS = ("response_format", "structured_outputs")
-_SYNTAX = "JSON has straight double quotes, which a shell may strip, and true, false and null in lower case."
 _EXAMPLE = 'A chat\'s is like {"messages": [{"role": "user", "content": "Hello"}]}.'
 _ROUTES = {"prompt": "/v1/completions", "messages": "/v1/chat/completions", "input": "/v1/responses"}
 _REMEDIES = {  # by parameter and pydantic's kind of error
@@ -128,7 +127,7 @@ def _json_object(raw: bytes) -> Json:
             )
             raise RequestError(Code.INVALID_REQUEST, problem) from None
         if "recursion limit" not in str(error):
-            problem = f"The body is not JSON in UTF-8: {error}. {_json_remedy(raw)}"
+            problem = f"The body is not JSON in UTF-8: {error}. {_EXAMPLE}"
             raise RequestError(Code.INVALID_REQUEST, problem) from None
         param = next((name for name in _GRAMMAR_FIELDS if f'"{name}"'.encode() in raw), None)
         code = Code.INVALID_GRAMMAR if param else Code.INVALID_REQUEST
@@ -136,9 +135,3 @@ def _json_object(raw: bytes) -> Json:
     if not isinstance(given, dict):
         raise RequestError(Code.INVALID_REQUEST, "The body must be a JSON object.")
     return given
-
-
-def _json_remedy(raw: bytes) -> str:
-    if raw.endswith(b".json"):
-        return "To send a file with curl, put @ before its name."
-    return _SYNTAX if b"{" in raw else _EXAMPLE

@@ -108,10 +108,7 @@ def _hub_fault(model: Model, error: BaseException) -> WorkerError:
         "spec.model.tokenSecretRef, or in HF_TOKEN for `disagg up`."
     )
     if isinstance(error, hub_errors.HFValidationError):
-        problem = (
-            f"spec.model.name: {model.name} is neither a directory nor a hub id, which is OWNER/NAME "
-            "with no URL, spaces or curly quotes."
-        )
+        problem = f"spec.model.name: {model.name} is neither a directory nor a hub id, which is OWNER/NAME."
         return WorkerError(Reason.INVALID_MODEL, problem)
     if isinstance(error, hub_errors.RevisionNotFoundError):
         return WorkerError(Reason.INVALID_MODEL, f"{model.name} has no revision {model.revision}.")

@@ -9,7 +9,7 @@ import yaml
 
 from disagg_core import spec
 from disagg_core.record import Json
-from disagg_operator.crd import choices, definition
+from disagg_operator.generating.crd import choices, definition
 
 _NOTE = "Generated from core/disagg_core/spec.py by `make generate`. Do not edit."
 _REFERENCE = """\

@@ -5,9 +5,8 @@ from datetime import datetime
 
 from disagg_core.record import Json
 from disagg_operator import labels
-from disagg_operator.lost_nodes import is_unclaimed
-from disagg_operator.pods import component_of, is_leaving, name_of, true_since
-from disagg_operator.rollover import revision
+from disagg_operator.objects import component_of, is_leaving, name_of, revision, true_since
+from disagg_operator.observing.lost_nodes import is_unclaimed
 
 
 @dataclass(frozen=True)

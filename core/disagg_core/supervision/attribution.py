@@ -14,7 +14,7 @@ _MOST_LOSSES = (
 )
 
 
-class Charge(NamedTuple):
+class Attribution(NamedTuple):
     replica: Replica
     run: str
     fault: Fault
@@ -22,42 +22,42 @@ class Charge(NamedTuple):
     """Whether it spends a restart. One that does not is only reported."""
 
 
-def charges(spec: Spec, seen: Observation, now: datetime) -> list[Charge]:
+def attribute_faults(spec: Spec, seen: Observation, now: datetime) -> list[Attribution]:
     """At most one for each run, and its own word before any other."""
-    by_run: dict[str, Charge] = {}
-    for charge in (*_confessions(seen), *_accusations(spec, seen), *_losses(spec, seen, now)):
-        by_run.setdefault(charge.run, charge)
+    by_run: dict[str, Attribution] = {}
+    for attribution in (*_own_faults(seen), *_reported_by_peers(spec, seen), *_losses(spec, seen, now)):
+        by_run.setdefault(attribution.run, attribution)
     return list(by_run.values())
 
 
-def _confessions(seen: Observation) -> Iterator[Charge]:
+def _own_faults(seen: Observation) -> Iterator[Attribution]:
     for replica in seen.current:
         status = replica.status
         if replica.run and status and status.fault and status.state in DOWN:
-            yield Charge(replica, replica.run, status.fault)
+            yield Attribution(replica, replica.run, status.fault)
         if replica.ended:
-            yield Charge(replica, *replica.ended)
+            yield Attribution(replica, *replica.ended)
         if replica.run and replica.lost_node and not status:  # one that answers has lost only its kubelet
-            yield Charge(replica, replica.run, replica.lost_node, counts=False)
+            yield Attribution(replica, replica.run, replica.lost_node, counts=False)
 
 
-def _losses(spec: Spec, seen: Observation, now: datetime) -> Iterator[Charge]:
+def _losses(spec: Spec, seen: Observation, now: datetime) -> Iterator[Attribution]:
     """A node in trouble loses all its pods at once. So a loss counts only if the pod replaced a lost one."""
     recent = [pod for pod in seen.lost if (now - pod.ended).total_seconds() < spec.recovery.window_seconds]
     recent.sort(key=lambda pod: (pod.ended, pod.uid))
     first_loss = {pod.component: pod.ended for pod in reversed(recent)}
     for pod in recent[-_MOST_LOSSES:]:
         replica = Replica(name=pod.name, component=pod.component)
-        yield Charge(replica, pod.uid, pod.fault, counts=pod.created > first_loss[pod.component])
+        yield Attribution(replica, pod.uid, pod.fault, counts=pod.created > first_loss[pod.component])
 
 
-def _accusations(spec: Spec, seen: Observation) -> Iterator[Charge]:
+def _reported_by_peers(spec: Spec, seen: Observation) -> Iterator[Attribution]:
     """A GEN that waits on a frozen CTX is not to blame, and its report is evidence."""
     contexts = {r.incarnation: r for r in seen.current if r.component == "ctx" and r.incarnation}
     for status in seen.statuses:
         for incarnation, fault in _evidence(status, spec.recovery.stall_timeout_seconds):
             if (ctx := contexts.get(incarnation)) and ctx.run:
-                yield Charge(ctx, ctx.run, fault)
+                yield Attribution(ctx, ctx.run, fault)
 
 
 def _evidence(gen: WorkerStatus, timeout: float) -> Iterator[tuple[str, Fault]]:

@@ -7,7 +7,7 @@ from disagg_core.record import Json
 from disagg_core.worker_status import Fault
 from disagg_operator import labels
 from disagg_operator.api import Api, ApiError
-from disagg_operator.family import left_behind, name_taken, refused
+from disagg_operator.reconciling.children import left_behind, name_taken, refused
 
 
 class Token:

@@ -8,7 +8,7 @@ from prometheus_client.registry import Collector
 
 from disagg_core.spec import COMPONENTS
 from disagg_core.supervision.status import Phase
-from disagg_operator.reconciler import Reconciler
+from disagg_operator.reconciling.reconciler import Reconciler
 
 _WHO = ["deployment_namespace", "deployment"]  # Prometheus gives `namespace` to the operator's own
 

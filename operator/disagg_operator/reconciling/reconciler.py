@@ -18,19 +18,19 @@ from disagg_core.supervision.policy import GRACE_SECONDS, Decision, decide, refu
 from disagg_core.supervision.status import Status
 from disagg_core.worker_status import Fault
 from disagg_operator.api import CALL_FAILED, Api, ApiError
-from disagg_operator.defaults import Defaults
-from disagg_operator.events import kubernetes_event
-from disagg_operator.family import KINDS, Family
-from disagg_operator.inquiry import ask_routers, inquire
-from disagg_operator.lost_nodes import is_stranded
-from disagg_operator.observe import Reports, observe
-from disagg_operator.pods import name_of
-from disagg_operator.refusals import refusal
-from disagg_operator.regroup import Regrouper
-from disagg_operator.render import children, service_url
-from disagg_operator.scaled import as_scaled
-from disagg_operator.stateful_sets import WantedGroups, wanted_groups
-from disagg_operator.token import Token
+from disagg_operator.objects import name_of
+from disagg_operator.observing.lost_nodes import is_stranded
+from disagg_operator.observing.observation import Reports, observe
+from disagg_operator.observing.polling import ask_routers, poll
+from disagg_operator.reconciling.children import KINDS, Children
+from disagg_operator.reconciling.events import kubernetes_event
+from disagg_operator.reconciling.regroup import Regrouper
+from disagg_operator.reconciling.token import Token
+from disagg_operator.rendering.children import children, service_url
+from disagg_operator.rendering.defaults import Defaults
+from disagg_operator.rendering.scaled import as_scaled
+from disagg_operator.rendering.stateful_sets import WantedGroups, wanted_groups
+from disagg_operator.rendering.validation import refusal
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class Reconciler:
         self._api, self._session, self._defaults, self._name = api, session, defaults, name
         self.status: Status | None = None
         self.errors = 0
-        self._family, self._token = Family(api, name), Token(api, name)
+        self._children, self._token = Children(api, name), Token(api, name)
         self._stale_kinds: set[str] = set()
         self._reports = Reports()
         self._resource: Json = {}
@@ -60,12 +60,12 @@ class Reconciler:
     def notice(self, thing: Json, *, deleted: bool) -> None:
         """A watch tells of our own writes too."""
         if thing["kind"] == "Pod":
-            self._family.remember_if_lost(thing)
+            self._children.remember_if_lost(thing)
         version = self._resource.get("metadata", {}).get("resourceVersion")
         known = (
             version == thing["metadata"]["resourceVersion"]
             if thing["kind"] == KIND
-            else self._family.has_seen(thing)
+            else self._children.has_seen(thing)
         )
         if deleted or not known:
             self.wake(thing["kind"])
@@ -93,7 +93,7 @@ class Reconciler:
 
     @property
     def _has_workloads(self) -> bool:
-        return bool(self._family.pods or self._family.groups)
+        return bool(self._children.pods or self._children.groups)
 
     @property
     def _title(self) -> str:
@@ -110,7 +110,7 @@ class Reconciler:
                 kinds |= _EVERY_KIND
                 self._token = Token(self._api, self._name)  # so that no pod of an earlier one is up to date
             self._token.checked &= "Secret" not in kinds
-            await self._family.read(kinds)
+            await self._children.read(kinds)
         return bool(self._resource)
 
     async def _turn(self) -> None:
@@ -122,7 +122,7 @@ class Reconciler:
             if problem := refusal(manifest.spec, self._api.namespace, self._defaults):
                 raise ManifestError(problem)
         except ManifestError as error:
-            seen = await self._observe(self._family.deployments, {}, None)
+            seen = await self._observe(self._children.deployments, {}, None)
             await self._record(refuse(seen, before, datetime.now(UTC), str(error)), before)
             return
         released = releases(manifest.spec, before, generation)
@@ -130,7 +130,7 @@ class Reconciler:
         owner |= {"uid": resource["metadata"]["uid"], "blockOwnerDeletion": True}
         fault = await self._token.ensure(owner)
         rendered, scaled = as_scaled(manifest, before, generation)
-        family = self._family
+        actual = self._children
         token = self._token.value
         wanted = children(
             rendered,
@@ -138,44 +138,44 @@ class Reconciler:
             token=token,
             released=released,
             scaled=scaled,
-            pods=family.pods,
+            pods=actual.pods,
         )
         groups = {} if released else wanted_groups(rendered, self._defaults, token=token, scaled=scaled)
-        salt = repr([resource["metadata"]["resourceVersion"], *sorted(map(name_of, family.pods))])
-        regrouper = Regrouper(manifest.spec, family.groups, family.deployments, datetime.now(UTC), salt)
-        fault = fault or await family.converge(owner, generation, wanted, regrouper.decide(groups, wanted))
+        salt = repr([resource["metadata"]["resourceVersion"], *sorted(map(name_of, actual.pods))])
+        regrouper = Regrouper(manifest.spec, actual.groups, actual.deployments, datetime.now(UTC), salt)
+        fault = fault or await actual.converge(owner, generation, wanted, regrouper.decide(groups, wanted))
         seen = await self._observe(wanted, groups, fault)
         if manifest.spec.autoscale:
-            seen = dataclasses.replace(seen, traffic=await ask_routers(self._session, self._family.pods))
+            seen = dataclasses.replace(seen, traffic=await ask_routers(self._session, self._children.pods))
         decision = decide(manifest.spec, seen, before, datetime.now(UTC))
         await self._record(decision, before)
-        blamed = [charge.replica for charge in decision.restarts if charge.replica.run]
+        blamed = [attribution.replica for attribution in decision.restarts if attribution.replica.run]
         await self._end(_unresponsive_workers(seen) if released else blamed)
 
     async def _end(self, replicas: list[Replica]) -> None:
         """A group goes after its pods, since the kubelet keeps to the first grace period that it hears."""
         names = {name for replica in replicas for name in (replica.name, *replica.followers)}
-        for pod in self._family.pods:
+        for pod in self._children.pods:
             is_stuck = is_stranded(pod, datetime.now(UTC))
             grace = 0 if is_stuck else GRACE_SECONDS
             given = pod["metadata"].get("deletionGracePeriodSeconds", math.inf)
             if (is_stuck or name_of(pod) in names) and grace < given:
                 self.wake("Pod")
                 await self._api.delete(pod, gracePeriodSeconds=grace)
-        for group in self._family.groups:
+        for group in self._children.groups:
             if group.pod_names[0] in names:
                 self.wake("StatefulSet")
-                await self._family.remove(group.stateful_set, self._resource["metadata"]["uid"])
+                await self._children.remove(group.stateful_set, self._resource["metadata"]["uid"])
 
     async def _observe(
         self, wanted: list[Json], groups: dict[Role, WantedGroups], fault: Fault | None
     ) -> Observation:
-        family = self._family
+        actual = self._children
         generation = self._resource["metadata"]["generation"]
-        self._reports = await inquire(self._api, self._session, family.pods, family.groups, self._reports)
+        self._reports = await poll(self._api, self._session, actual.pods, actual.groups, self._reports)
         url = service_url(self._name, str(self._api.namespace))
-        actual = family.deployments, family.pods + family.lost_pods, self._reports
-        return observe(generation, url, wanted, *actual, fault, family.groups, groups.values())
+        found = actual.deployments, actual.pods + actual.lost_pods, self._reports
+        return observe(generation, url, wanted, *found, fault, actual.groups, groups.values())
 
     async def _record(self, decision: Decision, before: Status) -> None:
         self.status = decision.status

@@ -8,11 +8,8 @@ from datetime import datetime
 from disagg_core.errors import Reason
 from disagg_core.record import Json
 from disagg_core.worker_status import Fault
-from disagg_operator.merge import items_of
-from disagg_operator.pods import condition, is_leaving, true_since
+from disagg_operator.objects import condition, is_leaving, true_since
 
-_TAINTS = ("node.kubernetes.io/unreachable", "node.kubernetes.io/not-ready")
-_TOLERATION_SECONDS = 60
 _CLAIM_SECONDS = 20
 
 
@@ -40,16 +37,3 @@ def is_stranded(pod: Json, now: datetime) -> bool:
     is_evicted = condition(pod, "DisruptionTarget").get("reason") == "DeletionByTaintManager"
     is_overdue = datetime.fromisoformat(pod["metadata"]["deletionTimestamp"]) < now
     return lost_node(pod) is not None or is_unclaimed(pod, now) or (is_evicted and is_overdue)
-
-
-def short_tolerations(template: Json) -> Json:
-    """Returns a patch. A pod that was not ready shows no mark, so Kubernetes is told to evict it sooner."""
-    theirs = items_of(template.get("spec"), "tolerations")
-    evicting = [each.get("key") or None for each in theirs if each.get("effect") in (None, "", "NoExecute")]
-    ours = [
-        {"key": key, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": _TOLERATION_SECONDS}
-        for key in _TAINTS
-        if key not in evicting and None not in evicting
-    ]
-    is_malformed = template.get("spec", {}).get("tolerations", theirs) != theirs
-    return {} if is_malformed else {"spec": {"tolerations": [*theirs, *ours]}}

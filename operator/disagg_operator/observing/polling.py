@@ -13,19 +13,19 @@ from disagg_core.settings import ROUTER_PORT, STATUS_PORT
 from disagg_core.worker_status import WorkerStatus
 from disagg_operator import labels
 from disagg_operator.api import Api
-from disagg_operator.groups import Group
-from disagg_operator.observe import Reports, is_being_set_up, last_exit, running
-from disagg_operator.pod_setup import is_set_up
-from disagg_operator.pods import has_front
+from disagg_operator.objects import has_front
+from disagg_operator.observing.groups import Group
+from disagg_operator.observing.observation import Reports, is_being_set_up, last_exit, running
+from disagg_operator.observing.pod_setup import is_set_up
 
 _KILLED = 137
 _EVENTS_SECONDS = 10  # the API server goes through all of a namespace's Events for each list
 
 
-async def inquire(
+async def poll(
     api: Api, session: aiohttp.ClientSession, pods: list[Json], groups: list[Group], known: Reports
 ) -> Reports:
-    """`known` is what the last inquiry found."""
+    """`known` is what the last poll found."""
     workers = {run: pod for pod in pods if (run := running(pod)) and has_front(pod)}
     answers = await asyncio.gather(*(_ask(session, pod) for pod in workers.values()))
     statuses = dict(zip(workers, answers, strict=True))

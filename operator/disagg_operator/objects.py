@@ -1,5 +1,7 @@
-"""Reading the few fields of pods and their controllers that several modules need."""
+"""The few facts about Kubernetes objects, as plain JSON, that every part of the operator reads."""
 
+import hashlib
+import json
 from datetime import datetime
 
 from disagg_core.record import Json
@@ -31,3 +33,17 @@ def true_since(thing: Json, kind: str) -> datetime | None:
 def has_front(pod: Json) -> bool:
     marks = pod["metadata"]["labels"]
     return labels.WORKER in marks and marks.get(labels.POD_INDEX, "0") == "0"
+
+
+def revision(pod: Json) -> str:
+    return str(pod["metadata"].get("annotations", {}).get(labels.REVISION))
+
+
+def is_rolling(deployment: Json) -> bool:
+    status = deployment.get("status", {})
+    unseen: bool = status.get("observedGeneration", 0) < deployment["metadata"]["generation"]
+    return unseen or status.get("updatedReplicas", 0) < status.get("replicas", 0)
+
+
+def digest(value: Json) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

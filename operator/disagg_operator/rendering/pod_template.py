@@ -17,9 +17,9 @@ from disagg_core.settings import (
 from disagg_core.spec import Role, SecretRef, Spec
 from disagg_core.supervision.policy import GRACE_SECONDS
 from disagg_operator import labels
-from disagg_operator.defaults import Defaults
-from disagg_operator.merge import containers_of, items_of
-from disagg_operator.resources import GPU, asks_for_own_gpu
+from disagg_operator.rendering.defaults import Defaults
+from disagg_operator.rendering.merge import containers_of, items_of
+from disagg_operator.rendering.resources import GPU, asks_for_own_gpu
 
 _USER = 65532  # as in the Dockerfile
 _OTHER_CACHE_VARIABLES = ("HF_HOME", "HUGGINGFACE_HUB_CACHE")  # which HF_HUB_CACHE would overrule

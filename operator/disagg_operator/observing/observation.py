@@ -17,14 +17,12 @@ from disagg_core.supervision.groups import as_one
 from disagg_core.supervision.observation import Ending, Observation, Replica
 from disagg_core.worker_status import Fault, WorkerStatus
 from disagg_operator import labels
-from disagg_operator.groups import Group
-from disagg_operator.lost_nodes import lost_node
-from disagg_operator.lost_pods import lost_pod
-from disagg_operator.pod_setup import setup_fault
-from disagg_operator.pods import component_of, condition, has_front, name_of
-from disagg_operator.render import digest
-from disagg_operator.rollover import is_rolling, revision
-from disagg_operator.stateful_sets import WantedGroups
+from disagg_operator.objects import component_of, condition, digest, has_front, is_rolling, name_of, revision
+from disagg_operator.observing.groups import Group
+from disagg_operator.observing.lost_nodes import lost_node
+from disagg_operator.observing.lost_pods import lost_pod
+from disagg_operator.observing.pod_setup import setup_fault
+from disagg_operator.rendering.stateful_sets import WantedGroups
 
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 _BACK_OFF = re.compile(r'^Back-off pulling image "[^"]*"(: ErrImagePull: )?')

@@ -11,9 +11,9 @@ import kopf
 from disagg_core.spec import KIND
 from disagg_operator import labels
 from disagg_operator.api import CALL_FAILED, RESOURCES, Api
-from disagg_operator.defaults import Defaults
-from disagg_operator.family import KINDS
-from disagg_operator.reconciler import Reconciler
+from disagg_operator.reconciling.children import KINDS
+from disagg_operator.reconciling.reconciler import Reconciler
+from disagg_operator.rendering.defaults import Defaults
 
 log = logging.getLogger(__name__)
 RESYNC_SECONDS = 30

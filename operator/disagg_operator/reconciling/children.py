@@ -6,12 +6,11 @@ from disagg_core.spec import KIND
 from disagg_core.worker_status import Fault
 from disagg_operator import labels
 from disagg_operator.api import MANAGER, Api, ApiError
-from disagg_operator.groups import Group, find_groups
-from disagg_operator.lost_pods import lost_pod
-from disagg_operator.pods import is_leaving, name_of
-from disagg_operator.regroup import Regrouping
-from disagg_operator.render import digest
-from disagg_operator.rollover import paused_until_safe
+from disagg_operator.objects import digest, is_leaving, name_of
+from disagg_operator.observing.groups import Group, find_groups
+from disagg_operator.observing.lost_pods import lost_pod
+from disagg_operator.reconciling.pausing import paused_until_safe
+from disagg_operator.reconciling.regroup import Regrouping
 
 KINDS = frozenset({"Deployment", "NetworkPolicy", "Pod", "PodDisruptionBudget", "Service", "StatefulSet"})
 _CONTROLLERS = {"Deployment", "StatefulSet"}
@@ -23,7 +22,7 @@ _UNREADABLE = ("failed to create typed patch object", "failed to convert new obj
 _CRD_TOO_NEW = "cannot find RESTMapping"
 
 
-class Family:
+class Children:
     def __init__(self, api: Api, name: str) -> None:
         self._api, self._name = api, name
         self._children: dict[_Key, Json] = {}

@@ -1,7 +1,5 @@
 """A deployment's children, as a function of its manifest."""
 
-import hashlib
-import json
 from collections.abc import Sequence
 
 from disagg_core.planning.forecast import Layout
@@ -9,11 +7,12 @@ from disagg_core.record import Json
 from disagg_core.settings import DNS_CACHE_SECONDS, ROUTER_PORT, STATUS_PORT, WORKER_PORT
 from disagg_core.spec import Component, DisaggDeployment, Role, Spec
 from disagg_operator import labels
-from disagg_operator.cache_volume import cache_volume
-from disagg_operator.defaults import Defaults
-from disagg_operator.lost_nodes import short_tolerations
-from disagg_operator.merge import merge
-from disagg_operator.pod_template import router_template, worker_template
+from disagg_operator.objects import digest
+from disagg_operator.rendering.cache_volume import cache_volume
+from disagg_operator.rendering.defaults import Defaults
+from disagg_operator.rendering.merge import merge
+from disagg_operator.rendering.pod_template import router_template, worker_template
+from disagg_operator.rendering.tolerations import short_tolerations
 
 _PACE = {"Surge": {"maxSurge": "25%", "maxUnavailable": 0}, "InPlace": {"maxSurge": 0, "maxUnavailable": 1}}
 _NO_DEADLINE = 2**31 - 1  # a download may take any time, and our own status says what a rollout waits for
@@ -123,10 +122,6 @@ def pod_template(name: str, component: Component, spec: Spec, defaults: Defaults
 
 def service_url(name: str, namespace: str) -> str:
     return f"http://{name}.{namespace}.svc:{ROUTER_PORT}"
-
-
-def digest(value: Json) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _deployment(

@@ -8,9 +8,10 @@ from disagg_core.planning.forecast import Layout
 from disagg_core.record import Json
 from disagg_core.spec import DisaggDeployment, Role
 from disagg_operator import labels
-from disagg_operator.defaults import Defaults
-from disagg_operator.merge import merge
-from disagg_operator.render import child, digest, marked_template, replicas, roles
+from disagg_operator.objects import digest
+from disagg_operator.rendering.children import child, marked_template, replicas, roles
+from disagg_operator.rendering.defaults import Defaults
+from disagg_operator.rendering.merge import merge
 
 GROUP_VARIABLE = "$(DISAGG_GROUP)"
 """In the labels and annotations of a `podTemplate`, this becomes the name of the pod's group."""

@@ -5,17 +5,7 @@ less than `minReadySeconds` is such a pod, even if it is the only one that serve
 """
 
 from disagg_core.record import Json
-from disagg_operator import labels
-
-
-def revision(pod: Json) -> str:
-    return str(pod["metadata"].get("annotations", {}).get(labels.REVISION))
-
-
-def is_rolling(deployment: Json) -> bool:
-    status = deployment.get("status", {})
-    unseen: bool = status.get("observedGeneration", 0) < deployment["metadata"]["generation"]
-    return unseen or status.get("updatedReplicas", 0) < status.get("replicas", 0)
+from disagg_operator.objects import is_rolling, revision
 
 
 def paused_until_safe(wanted: Json, actual: Json) -> Json:

@@ -11,12 +11,11 @@ from datetime import datetime
 
 from disagg_core.record import Json
 from disagg_core.spec import Role, Spec
-from disagg_operator.groups import Group
-from disagg_operator.pace import Unit, next_step
-from disagg_operator.pods import component_of, condition, name_of
-from disagg_operator.render import settling_seconds
-from disagg_operator.rollover import revision
-from disagg_operator.stateful_sets import WantedGroups
+from disagg_operator.objects import component_of, condition, name_of, revision
+from disagg_operator.observing.groups import Group
+from disagg_operator.reconciling.pace import Unit, next_step
+from disagg_operator.rendering.children import settling_seconds
+from disagg_operator.rendering.stateful_sets import WantedGroups
 
 
 @dataclass

@@ -1,0 +1,1 @@
+"""Watches the API server, and carries out what rendering and the policy decide."""
