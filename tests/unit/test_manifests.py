@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 from disagg_cli.main import app
 from disagg_core.manifest import ManifestError, load, parse
 from disagg_core.settings import WorkerSettings
+from disagg_operator.generating.files import files
 from tests.support.manifests import BAD_AUTOSCALING, manifest
 from tests.support.processes import ROOT
 
