@@ -1,1 +1,1 @@
-"""The `disagg` command."""
+"""This package is the `disagg` command."""

@@ -1,4 +1,4 @@
-"""From the URLs, times and files that a command is given to values, or to an exit that names the cause."""
+"""These functions parse a command's URLs, times and files, or exit with the cause of a mistake."""
 
 import contextlib
 import math
@@ -26,7 +26,7 @@ File = Annotated[str, typer.Option("--file", "-f", help="A manifest, or - for st
 
 
 def base_url(text: str) -> str:
-    """A server's address as people give it: with or without the scheme, /v1 or a last slash, or a port."""
+    """Returns a server's base URL. The text may lack the scheme, end in /v1 or a slash, or be only a port."""
     text = text.strip()
     if text.removeprefix(":").isdecimal():
         text = f"{HOST}:{text.removeprefix(':')}"
@@ -44,7 +44,7 @@ def time_option(text: str) -> Any:
 
 
 def seconds(given: str | float) -> float:
-    """A number of seconds, or a duration as kubectl takes it."""
+    """Parses a number of seconds, or a duration as kubectl takes it."""
     for read in (float, lambda text: durationpy.from_str(text).total_seconds()):
         with contextlib.suppress(ValueError):
             if (value := read(given)) >= 0:
@@ -60,7 +60,7 @@ def read_manifests(file: str) -> list[DisaggDeployment]:
         fail(f"{file}: {error.strerror}. Give a manifest's file, such as examples/smol.yaml.")
     except OSError as error:
         fail(f"{file}: {error.strerror}")
-    except (ManifestError, RuntimeError) as error:  # the second, for the home of an unknown ~user
+    except (ManifestError, RuntimeError) as error:  # An unknown ~user raises RuntimeError.
         fail(f"{'standard input' if file == '-' else file}: {error}")
 
 
@@ -73,7 +73,7 @@ def read_manifest(file: str) -> DisaggDeployment:
 
 
 def manifest_to_serve(file: str | None, model: str | None) -> DisaggDeployment:
-    """A model's name alone stands for a manifest with every default. With a file, it replaces its model."""
+    """A model with no file gets a manifest of defaults. With a file, it replaces the file's model."""
     if file is None and model is None:
         fail("give a manifest with -f, or a model with --model")
     try:
@@ -96,7 +96,7 @@ def read_arrivals(file: typer.FileBinaryRead, speed: float) -> list[Arrival]:
 
 
 def runnable(manifest: DisaggDeployment) -> DisaggDeployment:
-    """Returns what this machine can run of it."""
+    """Returns the manifest as this machine can run it, which is without CTX on any system but Linux."""
     spec = manifest.spec
     if not find_spec("torch"):
         fail("running workers needs the worker extra: in a checkout, pip install '.[worker]'")

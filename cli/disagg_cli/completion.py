@@ -1,4 +1,4 @@
-"""Reading an OpenAI server's answer, streamed or not."""
+"""This module reads an OpenAI server's response, streamed or not."""
 
 import json
 from collections.abc import AsyncIterator
@@ -16,7 +16,7 @@ class Refusal(Exception):
 
 
 async def chunks(response: aiohttp.ClientResponse) -> AsyncIterator[Json]:
-    """A whole response is one chunk. Raises a Refusal for an error, in the status or in the stream."""
+    """Yields a stream's chunks, or a whole response as one. An error in either raises a Refusal."""
     if response.content_type != "text/event-stream":
         yield _chunk(await response.read(), response.status)
         return

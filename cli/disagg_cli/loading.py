@@ -1,4 +1,4 @@
-"""How far each worker of `disagg up` has come in loading."""
+"""This module shows the progress of each worker that `disagg up` is loading."""
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TaskProgressColumn, TextColumn
@@ -7,7 +7,7 @@ from disagg_cli.local.deployment import LocalDeployment
 
 
 class Loading:
-    """A bar for each worker that loads. Where the output is no terminal, a line for each stage."""
+    """Each loading worker gets a bar on a terminal, and a line for each stage elsewhere."""
 
     def __init__(self, console: Console) -> None:
         description = TextColumn("{task.description}", markup=False)

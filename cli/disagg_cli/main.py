@@ -1,4 +1,4 @@
-"""The commands and their options. Each imports what it needs, so that the others start quickly."""
+"""The commands and options are declared here. Each imports what it needs, so the others start quickly."""
 
 import asyncio
 import json
@@ -117,7 +117,7 @@ def render(
         if problem := refusal(manifest.spec, manifest.metadata.namespace, defaults):
             fail(problem)
         objects += children(manifest, defaults) + first_groups(manifest, defaults)
-    unshared = json.loads(json.dumps(objects, default=str))  # or YAML would use anchors
+    unshared = json.loads(json.dumps(objects, default=str))  # YAML would give shared objects anchors.
     typer.echo(yaml.safe_dump_all(unshared, sort_keys=False), nl=False)
 
 
@@ -181,11 +181,12 @@ def chaos(
         and spec.ctx.tensor_parallel != spec.gen.tensor_parallel
     ):
         fail("roles of unequal tensorParallel round differently: make them equal, or drill in float32")
-    manifest, sink = runnable(manifest), log.fileno() if log else subprocess.DEVNULL
+    manifest = runnable(manifest)
+    log_descriptor = log.fileno() if log else subprocess.DEVNULL
     from disagg_cli.chaos.drill import Plan, run
 
     plan = Plan(requests, faults, seed, concurrency, dtype)
-    raise typer.Exit(asyncio.run(run(manifest, plan, sink, console())))
+    raise typer.Exit(asyncio.run(run(manifest, plan, log_descriptor, console())))
 
 
 def _simulated_drill(manifest: DisaggDeployment, requests: int, faults: int, seed: int) -> int:

@@ -1,4 +1,4 @@
-"""The HTML reports, which share `page.html`."""
+"""This module renders the HTML reports, which share `page.html`."""
 
 from typing import Any
 

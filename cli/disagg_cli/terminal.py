@@ -1,4 +1,4 @@
-"""What all commands share in how they print and exit."""
+"""All commands print and exit through these functions."""
 
 from typing import NoReturn
 
@@ -14,7 +14,7 @@ EXIT_FAILED = 3
 
 
 def console(*, stderr: bool = False) -> Console:
-    """Users' text stays text, and a command stays on one line."""
+    """Returns a console that reads no markup in users' text, and never wraps a command that it prints."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 

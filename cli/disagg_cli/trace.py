@@ -1,4 +1,4 @@
-"""Reading a trace of real traffic: Azure's CSV, or Mooncake's JSON Lines."""
+"""This module reads a trace of real traffic: Azure's CSV, or Mooncake's JSON Lines."""
 
 import csv
 import io
@@ -9,7 +9,7 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 BLOCK_TOKENS = 512
-"""How many of a prompt's tokens one of Mooncake's `hash_ids` stands for."""
+"""Each of Mooncake's `hash_ids` stands for this many tokens of a prompt."""
 _DELIMITERS = ",;\t"
 _COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 
@@ -22,7 +22,7 @@ class TraceError(ValueError):
 
 class Arrival(NamedTuple):
     seconds: float
-    """From the first arrival."""
+    """The time is counted from the first arrival."""
     input_tokens: int
     output_tokens: int
     blocks: tuple[int, ...] = ()
@@ -37,7 +37,7 @@ class _AzureRow(BaseModel):
     @field_validator("time", mode="plain")
     @classmethod
     def _in_iso_8601(cls, text: str) -> datetime:
-        """Other spellings can swap day and month, and a bare number has no unit."""
+        """Only ISO 8601 is accepted: other formats can swap day and month, and a bare number has no unit."""
         try:
             time = datetime.fromisoformat(text)
         except ValueError:
@@ -52,7 +52,7 @@ class _MooncakeRow(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
     timestamp: Annotated[float, Field(ge=0, le=1e15)]
-    """In milliseconds."""
+    """The timestamp is in milliseconds."""
     input_length: Length
     output_length: Length
     hash_ids: tuple[int, ...] | None = None
@@ -94,11 +94,11 @@ def _azure(text: str) -> Iterator[Arrival]:
         io.StringIO(text, newline=""), delimiter=max(_DELIMITERS, key=first_line.count), skipinitialspace=True
     )
     rows = ([cell.strip() for cell in row] for row in reader)
-    places: dict[str, int] | None = None
+    columns: dict[str, int] | None = None
     try:
         for row in filter(any, rows):
-            if places is None:
-                places = _places(row, reader.line_num)
+            if columns is None:
+                columns = _column_indices(row, reader.line_num)
                 width = len(row)
             elif any(row[width:]):
                 raise TraceError(
@@ -106,7 +106,7 @@ def _azure(text: str) -> Iterator[Arrival]:
                 )
             else:
                 cells: dict[str, Any] = {
-                    name: row[place] for name, place in places.items() if place < len(row)
+                    name: row[index] for name, index in columns.items() if index < len(row)
                 }
                 yield _AzureRow.model_validate(cells).arrival()
     except ValidationError as error:
@@ -115,7 +115,7 @@ def _azure(text: str) -> Iterator[Arrival]:
         raise TraceError(f"line {reader.line_num}: {error}.") from None
 
 
-def _places(header: list[str], line: int) -> dict[str, int]:
+def _column_indices(header: list[str], line: int) -> dict[str, int]:
     names = [name.casefold() for name in header]
     for column in _COLUMNS:
         if (count := names.count(column.casefold())) != 1:

@@ -1,4 +1,4 @@
-"""`disagg up`: a manifest as local processes, until Ctrl-C or until the deployment has ended."""
+"""`disagg up` runs a manifest as local processes, until Ctrl-C or until the deployment has ended."""
 
 import asyncio
 import contextlib
@@ -29,23 +29,26 @@ async def up(deployment: LocalDeployment, console: Console) -> int:
         with contextlib.suppress(asyncio.CancelledError):
             await supervising
         if signalled.done() and signalled.result() == signal.SIGTERM:
-            draining, again = asyncio.create_task(deployment.drain()), asyncio.create_task(signals.get())
-            await asyncio.wait([draining, again], return_when=asyncio.FIRST_COMPLETED)
+            draining = asyncio.create_task(deployment.drain())
+            second_signal = asyncio.create_task(signals.get())
+            await asyncio.wait([draining, second_signal], return_when=asyncio.FIRST_COMPLETED)
         await deployment.interrupt()
     return EXIT_FAILED if deployment.status.phase == "Failed" else 0
 
 
 async def _supervise(deployment: LocalDeployment, console: Console) -> None:
-    loading, invited, warned = Loading(console), False, False
+    loading = Loading(console)
+    showed_example = False
+    warned = False
     try:
         while not deployment.over:
             events = deployment.turn()
             loading.show(deployment)
             for event in events:
                 show_event(console, event)
-            if deployment.status.phase == "Ready" and not invited:
-                invited = True
-                console.print(f"\nTry it:\n\n  {_invitation(deployment)}\n\nCtrl-C stops everything.")
+            if deployment.status.phase == "Ready" and not showed_example:
+                showed_example = True
+                console.print(f"\nTry it:\n\n  {_example_command(deployment)}\n\nCtrl-C stops everything.")
             if deployment.status.phase == "Failed" and deployment.serves and not warned:
                 warned = True
                 console.print(f"The other workers still serve at {deployment.url}. Ctrl-C stops everything.")
@@ -57,8 +60,8 @@ async def _supervise(deployment: LocalDeployment, console: Console) -> None:
     await asyncio.sleep(_LAST_ANSWERS_SECONDS)
 
 
-def _invitation(deployment: LocalDeployment) -> str:
-    if deployment.spec.fill_gate:  # one request would only wait at the gate
+def _example_command(deployment: LocalDeployment) -> str:
+    if deployment.spec.fill_gate:  # A single request would only wait at the gate.
         return f"disagg bench {deployment.url}"
     model = deployment.spec.model.name_for_clients
     question = {"role": "user", "content": "What is the capital of France?"}

@@ -1,1 +1,1 @@
-"""`disagg bench`: synthetic load against any OpenAI server, and a report."""
+"""`disagg bench` sends load to any OpenAI server, and reports latency and throughput."""

@@ -1,4 +1,4 @@
-"""The options of `disagg bench`, and the order of its work."""
+"""`disagg bench` checks its options, finds the server, sends the load and prints the report."""
 
 import asyncio
 import math
@@ -82,7 +82,9 @@ def bench(
     from disagg_cli.bench.load import Load, Sample, send_load
     from disagg_cli.bench.summary import Objectives, Summary, Thresholds, summarise
 
-    url, log, key = base_url(url), console(stderr=True), (api_key or "").strip()
+    url = base_url(url)
+    log = console(stderr=True)
+    key = (api_key or "").strip()
     if rate is not None and not math.isfinite(rate):
         fail("--rate must be a finite number")
     if trace and rate:
@@ -105,7 +107,7 @@ def bench(
                 )
             if 0 < len(arrivals) < target:
                 fail(f"the trace has {len(arrivals)} requests, which would not fill the gate")
-            count, at_once = _size(
+            count, at_once = _count_and_concurrency(
                 len(arrivals) or requests, concurrency, target, at_rate=bool(rate or trace)
             )
             load = Load(
@@ -142,8 +144,10 @@ def bench(
         fail(" ".join(missed), 1)
 
 
-def _size(requests: int | None, concurrency: int | None, target: int, *, at_rate: bool) -> tuple[int, int]:
-    """How many requests in all, and at once. Neither is less than a fill gate's `target`."""
+def _count_and_concurrency(
+    requests: int | None, concurrency: int | None, target: int, *, at_rate: bool
+) -> tuple[int, int]:
+    """Returns the number of requests and the concurrency. Neither is less than a fill gate's `target`."""
     count = max(target, requests or target or _ROUNDS * (concurrency or _DEFAULT_CONCURRENCY))
-    usual = count if at_rate else target or _DEFAULT_CONCURRENCY
-    return count, min(count, max(target, concurrency or usual))
+    default = count if at_rate else target or _DEFAULT_CONCURRENCY
+    return count, min(count, max(target, concurrency or default))

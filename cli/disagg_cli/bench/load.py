@@ -1,4 +1,4 @@
-"""Sending requests, and noting when each piece of each answer came."""
+"""This module sends requests, and records when each chunk of each response arrives."""
 
 import asyncio
 import itertools
@@ -16,7 +16,7 @@ from disagg_core.record import Json
 
 T = TypeVar("T")
 
-# After a space, each is one token to common tokenizers.
+# Common tokenizers make one token of each of these words, with the space before it.
 _WORDS = """time year people way day man thing woman life child world school state family group country
 problem hand part place case week company system question work number night point home water room area"""
 
@@ -28,25 +28,25 @@ class Load:
     requests: int
     concurrency: int
     rate: float | None = None
-    """Poisson arrivals per second. Without it, a client sends its next request when its last has ended."""
+    """The rate is of Poisson arrivals per second. With no rate or trace, each client sends back to back."""
     input_tokens: int = 1
     output_tokens: int = 1
     chat: bool = False
     ignore_eos: bool = True
     seed: int
     vocab_size: int | None
-    """Known of a disagg router, to which prompts go as token ids of the exact length."""
+    """Only a disagg router reports this size. Prompts then go as token ids, so their length is exact."""
     trace: Sequence[Arrival] = ()
-    """If there is one, it gives the times and the lengths."""
+    """A trace, if there is one, gives the requests' times and lengths."""
 
-    def arrivals(self, chance: random.Random) -> Iterator[Arrival]:
+    def arrivals(self, rng: random.Random) -> Iterator[Arrival]:
         yield from self.trace
         due = 0.0
         while True:
             yield Arrival(due, self.input_tokens, self.output_tokens)
-            due += chance.expovariate(self.rate) if self.rate else 0
+            due += rng.expovariate(self.rate) if self.rate else 0
 
-    def body(self, arrival: Arrival, chance: random.Random) -> Json:
+    def body(self, arrival: Arrival, rng: random.Random) -> Json:
         body: Json = {
             "model": self.model,
             "max_tokens": arrival.output_tokens,
@@ -54,24 +54,22 @@ class Load:
             "stream": True,
         }
         body["stream_options"] = {"include_usage": True}
-        text = " ".join(self._prompt(_WORDS.split(), arrival, chance))
+        text = " ".join(self._prompt(_WORDS.split(), arrival, rng))
         if self.chat:
             body["messages"] = [{"role": "user", "content": text}]
         else:
-            body["prompt"] = (
-                self._prompt(range(self.vocab_size), arrival, chance) if self.vocab_size else text
-            )
+            body["prompt"] = self._prompt(range(self.vocab_size), arrival, rng) if self.vocab_size else text
         if self.ignore_eos:
             body["ignore_eos"] = True
-        if self.vocab_size:  # so that a token with no text still has its chunk
+        if self.vocab_size:  # With ids, even a token that has no text gets a chunk.
             body["return_token_ids"] = True
         return body
 
-    def _prompt(self, alphabet: Sequence[T], arrival: Arrival, chance: random.Random) -> list[T]:
+    def _prompt(self, alphabet: Sequence[T], arrival: Arrival, rng: random.Random) -> list[T]:
         prompt: list[T] = []
         for block in arrival.blocks[: -(-arrival.input_tokens // BLOCK_TOKENS)]:
             prompt += random.Random(f"{self.seed}/{block}").choices(alphabet, k=BLOCK_TOKENS)
-        prompt += chance.choices(alphabet, k=max(0, arrival.input_tokens - len(prompt)))
+        prompt += rng.choices(alphabet, k=max(0, arrival.input_tokens - len(prompt)))
         return prompt[: arrival.input_tokens]
 
 
@@ -88,13 +86,15 @@ class Sample:
 
 
 async def send_load(session: aiohttp.ClientSession, load: Load, on_end: Callable[[], None]) -> list[Sample]:
-    chance, places, start = random.Random(load.seed), asyncio.Semaphore(load.concurrency), time.perf_counter()
+    rng = random.Random(load.seed)
+    semaphore = asyncio.Semaphore(load.concurrency)
+    start = time.perf_counter()
     samples: list[Sample] = []
 
     def clock() -> float:
         return time.perf_counter() - start
 
-    async def one(body: Json, sample: Sample) -> None:
+    async def send(body: Json, sample: Sample) -> None:
         try:
             await _request(session, load, body, sample, clock)
         except Refusal as refusal:
@@ -104,31 +104,29 @@ async def send_load(session: aiohttp.ClientSession, load: Load, on_end: Callable
         except (aiohttp.ClientError, OSError) as error:
             sample.error = Refusal("connection_error", str(error) or repr(error))
         sample.ended = clock()
-        places.release()
+        semaphore.release()
         on_end()
 
     async with asyncio.TaskGroup() as tasks:
-        for arrival in itertools.islice(load.arrivals(chance), load.requests):
-            body = load.body(arrival, chance)
+        for arrival in itertools.islice(load.arrivals(rng), load.requests):
+            body = load.body(arrival, rng)
             await asyncio.sleep(arrival.seconds - clock())
-            await places.acquire()
+            await semaphore.acquire()
             # On a schedule, latency counts from when a request was due, so falling behind cannot hide it.
-            samples.append(
-                Sample(
-                    arrival.seconds if load.rate or load.trace else clock(), input_tokens=arrival.input_tokens
-                )
-            )
-            tasks.create_task(one(body, samples[-1]))
+            sent = arrival.seconds if load.rate or load.trace else clock()
+            sample = Sample(sent, input_tokens=arrival.input_tokens)
+            samples.append(sample)
+            tasks.create_task(send(body, sample))
     return samples
 
 
 async def _request(
     session: aiohttp.ClientSession, load: Load, body: Json, sample: Sample, clock: Callable[[], float]
 ) -> None:
-    finish, usage = None, Json()
-    async with session.post(
-        f"{load.url}/v1/{'chat/' if load.chat else ''}completions", json=body
-    ) as response:
+    finish = None
+    usage = Json()
+    route = "chat/completions" if load.chat else "completions"
+    async with session.post(f"{load.url}/v1/{route}", json=body) as response:
         async for chunk in chunks(response):
             usage = chunk.get("usage") or usage
             for choice in chunk.get("choices") or ():

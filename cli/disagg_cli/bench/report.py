@@ -1,4 +1,4 @@
-"""A run's figures as a table, and as one HTML file with plots."""
+"""This module shows a run's figures as a table, and as one HTML file with plots."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -33,11 +33,11 @@ def print_table(summary: Summary, console: Console) -> None:
 
 
 def html(summary: Summary, samples: Sequence[Sample]) -> str:
-    good = [sample for sample in samples if not sample.error]
-    arrivals = [arrival for sample in good for arrival in sample.arrivals]
+    succeeded_samples = [sample for sample in samples if not sample.error]
+    arrivals = [arrival for sample in succeeded_samples for arrival in sample.arrivals]
     plots = [
-        _histogram("Requests by time to first token", "ms", first_tokens(good)),
-        _histogram("Tokens by inter-token latency", "ms", token_gaps(good)),
+        _histogram("Requests by time to first token", "ms", first_tokens(succeeded_samples)),
+        _histogram("Tokens by inter-token latency", "ms", token_gaps(succeeded_samples)),
     ]
     if timeline := _histogram("Tokens per second over the run", "s", arrivals, low=0):
         plots.append(timeline._replace(bars=[count * _BARS / timeline.high for count in timeline.bars]))
@@ -74,7 +74,9 @@ def _findings(summary: Summary) -> list[str]:
 def _histogram(title: str, unit: str, values: list[float], low: float | None = None) -> Plot | None:
     if not values:
         return None
-    low, high, bars = min(values) if low is None else low, max(values), [0.0] * _BARS
+    low = min(values) if low is None else low
+    high = max(values)
+    bars = [0.0] * _BARS
     for value in values:
         bars[min(_BARS - 1, int(_BARS * (value - low) / (high - low or 1)))] += 1
     return Plot(title, unit, low, high, bars)

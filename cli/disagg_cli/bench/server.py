@@ -1,4 +1,4 @@
-"""What a server says about itself before and after a run."""
+"""This module asks a server about itself before and after a run."""
 
 import asyncio
 import contextlib
@@ -22,18 +22,20 @@ class Server(NamedTuple):
     model: str
     vocab_size: int | None = None
     gate_target: int = 0
-    """How many requests its closed fill gates wait for."""
+    """The server's closed fill gates wait for this many requests in all."""
 
 
 async def discover(
     session: aiohttp.ClientSession, url: str, model: str | None, wait: float, console: Console
 ) -> Server:
-    deadline, said = time.monotonic() + wait, ""
-    while isinstance(found := await _look(session, url, model), str):
+    deadline = time.monotonic() + wait
+    last_reason = ""
+    while isinstance(found := await _probe(session, url, model), str):
         if time.monotonic() >= deadline:
             fail(f"{found} With --wait, the run starts once the server is ready.", 1)
-        if found != said:
-            console.print(f"Waiting: {(said := found)}")
+        if found != last_reason:
+            console.print(f"Waiting: {found}")
+            last_reason = found
         await asyncio.sleep(0.5)
     return found
 
@@ -46,12 +48,12 @@ async def gate_result(session: aiohttp.ClientSession, url: str) -> GateResult | 
     return None
 
 
-async def _look(session: aiohttp.ClientSession, url: str, model: str | None) -> Server | str:
-    """Or why it is not ready."""
+async def _probe(session: aiohttp.ClientSession, url: str, model: str | None) -> Server | str:
+    """Returns the server's description if it is ready, and otherwise the reason that it is not."""
     status = await fetch_status(session, url, RouterStatus, _ANSWER_SECONDS)
     if status and status.phase in ("Failed", "Succeeded"):
         fail(f"the deployment has {status.phase.lower()}. {status.problem or ''}", EXIT_FAILED)
-    if status and status.asleep:  # only a worker knows the vocabulary, which exact prompts need
+    if status and status.asleep:  # Exact prompts need the vocabulary, which only a worker knows.
         with contextlib.suppress(aiohttp.ClientError, OSError):
             await (await session.post(f"{url}/tokenize", json={"prompt": "wake"})).read()
         status = await fetch_status(session, url, RouterStatus, _ANSWER_SECONDS)

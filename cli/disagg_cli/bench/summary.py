@@ -1,4 +1,4 @@
-"""From samples to figures, and from figures to a verdict."""
+"""This module computes a run's figures from its samples, and checks them against thresholds."""
 
 import bisect
 import itertools
@@ -13,7 +13,7 @@ from disagg_core.worker_status import GateResult
 
 
 class Spread(Record):
-    """In milliseconds. A percentile is the least value that so many do not exceed."""
+    """Values are in milliseconds. Percentiles are taken by nearest rank, with no interpolation."""
 
     mean: float
     p50: float
@@ -41,9 +41,9 @@ class Summary(Record):
     output_tokens: int
     requests_per_second: float
     tokens_per_second: float
-    """Of output."""
+    """Only output tokens are counted."""
     goodput: float
-    """Requests per second that met the objectives."""
+    """Goodput is the number of requests per second that met the objectives."""
     time_to_first_token: Spread | None
     inter_token_latency: Spread | None
     request_latency: Spread | None
@@ -51,13 +51,14 @@ class Summary(Record):
 
 
 class Objectives(NamedTuple):
-    """What one request must meet to count as goodput, in milliseconds."""
+    """A request counts towards goodput if it is within both of these limits, which are in milliseconds."""
 
     first_token: float
     mean_gap: float
 
     def met_by(self, sample: Sample) -> bool:
-        first, gaps = first_tokens([sample]), token_gaps([sample])
+        first = first_tokens([sample])
+        gaps = token_gaps([sample])
         return max(first, default=0) <= self.first_token and statistics.fmean(gaps or [0]) <= self.mean_gap
 
 
@@ -69,7 +70,8 @@ class Thresholds(NamedTuple):
     min_goodput: float
 
     def missed_by(self, summary: Summary) -> list[str]:
-        first, gap = summary.time_to_first_token, summary.inter_token_latency
+        first = summary.time_to_first_token
+        gap = summary.inter_token_latency
         measured = (
             summary.requests - summary.succeeded,
             first.p99 if first else 0,
@@ -98,12 +100,12 @@ def token_gaps(samples: Sequence[Sample]) -> list[float]:
 
 def summarise(load: Load, samples: Sequence[Sample], objectives: Objectives) -> Summary:
     """Latencies and rates count the requests that succeeded, over the time of the whole run."""
-    good = [sample for sample in samples if not sample.error]
+    succeeded = [sample for sample in samples if not sample.error]
     seconds = max(sample.ended for sample in samples)
     errors: dict[str, Errors] = {}
     for error in filter(None, (sample.error for sample in samples)):
         errors.setdefault(error.code, Errors(count=0, first_message=error.message)).count += 1
-    output = sum(sample.output_tokens for sample in good)
+    output = sum(sample.output_tokens for sample in succeeded)
     return Summary(
         url=load.url,
         model=load.model,
@@ -111,17 +113,17 @@ def summarise(load: Load, samples: Sequence[Sample], objectives: Objectives) -> 
         concurrency=load.concurrency,
         rate=load.rate,
         seed=load.seed,
-        succeeded=len(good),
+        succeeded=len(succeeded),
         errors=errors,
         seconds=round(seconds, 3),
-        input_tokens=sum(sample.input_tokens for sample in good),
+        input_tokens=sum(sample.input_tokens for sample in succeeded),
         output_tokens=output,
-        requests_per_second=round(len(good) / seconds, 3),
+        requests_per_second=round(len(succeeded) / seconds, 3),
         tokens_per_second=round(output / seconds, 1),
-        goodput=round(sum(map(objectives.met_by, good)) / seconds, 3),
-        time_to_first_token=spread_of(Counter(first_tokens(good))),
-        inter_token_latency=spread_of(Counter(token_gaps(good))),
-        request_latency=spread_of(Counter(1000 * (sample.ended - sample.sent) for sample in good)),
+        goodput=round(sum(map(objectives.met_by, succeeded)) / seconds, 3),
+        time_to_first_token=spread_of(Counter(first_tokens(succeeded))),
+        inter_token_latency=spread_of(Counter(token_gaps(succeeded))),
+        request_latency=spread_of(Counter(1000 * (sample.ended - sample.sent) for sample in succeeded)),
     )
 
 

@@ -1,1 +1,1 @@
-"""`disagg chaos`: a fault drill."""
+"""`disagg chaos` runs a fault drill: it injects faults under load, and checks every answer."""

@@ -1,8 +1,8 @@
-"""A stand-in for the model whose every token depends on all the KV that it finds in its blocks.
+"""In this stand-in for the model, every token depends on all the KV in its sequence's blocks.
 
-Like the real runner, it knows nothing but plans. A place in a block holds its token, and a sample is a
-weighted sum over a sequence's places. So a block that was overwritten, freed early or never read gives a
-token that differs from `answer`'s.
+Like the real runner, it knows nothing but plans. The KV of a position is its token, and a sample is a
+weighted sum over a sequence's positions. So a block that was overwritten, freed early or never read gives
+a token that differs from `answer`'s.
 """
 
 import random
@@ -17,7 +17,7 @@ from disagg_worker.scheduling.reads import Read
 VOCAB_SIZE = 65521
 MAX_LENGTH = 48
 _WEIGHTS = random.Random(0).sample(range(1, VOCAB_SIZE), MAX_LENGTH)
-_WEIGHTS_BY_LENGTH = np.tril(np.array(_WEIGHTS))  # row N has those of the first N + 1 places
+_WEIGHTS_BY_LENGTH = np.tril(np.array(_WEIGHTS))  # Row N has the first N + 1 weights.
 
 
 def answer(prompt: list[int], count: int) -> list[int]:
@@ -43,8 +43,8 @@ class CheckedModel(Model):
             self._tables[new[:, 0], new[:, 1]] = new[:, 2]
         ends = plan.starts + plan.counts
         slots = plan.slots.repeat(plan.counts)
-        places = np.arange(len(slots)) + (ends - plan.counts.cumsum()).repeat(plan.counts)
-        blocks, offsets = np.divmod(places, self.memory.shape[1])
+        positions = np.arange(len(slots)) + (ends - plan.counts.cumsum()).repeat(plan.counts)
+        blocks, offsets = np.divmod(positions, self.memory.shape[1])
         tokens = np.where(plan.tokens == LAST_SAMPLE, self._last_samples[slots], plan.tokens)
         self.memory[self._tables[slots, blocks], offsets] = tokens
         sampling = plan.samples > 0

@@ -1,4 +1,4 @@
-"""An undisturbed run, then the same requests in rounds of one fault each."""
+"""The drill answers its requests undisturbed, and then sends them again in rounds of one fault each."""
 
 import asyncio
 import random
@@ -23,7 +23,7 @@ from disagg_core.router_status import RouterStatus
 from disagg_core.spec import DisaggDeployment
 
 _SETTLE_SECONDS = 10
-_ANSWER_SECONDS = 120  # for the model's own work, on top of every wait that the spec allows
+_ANSWER_SECONDS = 120  # The model gets this long for its own work, beyond every wait that the spec allows.
 
 
 class Plan(NamedTuple):
@@ -43,20 +43,24 @@ async def run(manifest: DisaggDeployment, plan: Plan, log: int, console: Console
             "autoscale": None,
         },
     )
-    # The judge shares nothing with the drill: no transfer, and no cache.
+    # The reference shares nothing with the drill: no transfer, and no cache.
     alone = {"replicas": 1, "speculativeTokens": 0, "kvCache": {"prefixCaching": False, "connector": None}}
-    judge = amended(manifest, {"ctx": {"replicas": 0}, "gen": alone})
-    subject = amended(manifest, {"recovery": {"maxRestarts": 2**31 - 1}})
-    recovery, router, code = manifest.spec.recovery, manifest.spec.router, EXIT_FAILED
-    each_try = router.queue_timeout_seconds + recovery.stall_timeout_seconds + recovery.peer_timeout_seconds
-    patience = aiohttp.ClientTimeout(sock_read=(router.max_retries + 1) * each_try + _ANSWER_SECONDS)
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=patience) as session:
+    reference = amended(manifest, {"ctx": {"replicas": 0}, "gen": alone})
+    under_test = amended(manifest, {"recovery": {"maxRestarts": 2**31 - 1}})
+    recovery = manifest.spec.recovery
+    router = manifest.spec.router
+    code = EXIT_FAILED
+    attempt_seconds = (
+        router.queue_timeout_seconds + recovery.stall_timeout_seconds + recovery.peer_timeout_seconds
+    )
+    timeout = aiohttp.ClientTimeout(sock_read=(router.max_retries + 1) * attempt_seconds + _ANSWER_SECONDS)
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=timeout) as session:
         drill = _Drill(plan, session, console)
         try:
-            async with supervised(judge, log, console) as deployment:
-                cases = await drill.rehearse(deployment, manifest.spec.ctx.kv_cache.max_tokens)
-            async with supervised(subject, log, console) as deployment:
-                await drill.perform(deployment, cases)
+            async with supervised(reference, log, console) as deployment:
+                cases = await drill.record_expected(deployment, manifest.spec.ctx.kv_cache.max_tokens)
+            async with supervised(under_test, log, console) as deployment:
+                await drill.run_rounds(deployment, cases)
             drill.tally.show(console)
             code = 0 if drill.tally.passed else 1
         except* (DeploymentFailed, Refusal) as group:
@@ -67,10 +71,12 @@ async def run(manifest: DisaggDeployment, plan: Plan, log: int, console: Console
 class _Drill:
     def __init__(self, plan: Plan, session: aiohttp.ClientSession, console: Console) -> None:
         self.tally = Tally()
-        self._plan, self._session, self._console = plan, session, console
-        self._chance = random.Random(plan.seed)
+        self._plan = plan
+        self._session = session
+        self._console = console
+        self._rng = random.Random(plan.seed)
 
-    async def rehearse(self, deployment: LocalDeployment, ctx_tokens: int | None) -> list[Case]:
+    async def record_expected(self, deployment: LocalDeployment, ctx_tokens: int | None) -> list[Case]:
         async def learn(case: Case) -> None:
             body = case.body() | {"stream": False, "logprobs": 2}
             async with self._session.post(f"{deployment.url}/v1/completions", json=body) as response:
@@ -83,39 +89,39 @@ class _Drill:
         if bit_for_bit and gen.backend != "native":
             problem = f"only the native back end repeats itself in bfloat16, and this one is {gen.backend}."
             raise DeploymentFailed(f"{problem} Drill in float32.")
-        room = min(gen.model.max_length, gen.pool_tokens, ctx_tokens or 2**31)
-        cases = make_cases(self._plan.requests, self._chance, gen.model.vocab_size, room)
+        max_length = min(gen.model.max_length, gen.pool_tokens, ctx_tokens or 2**31)
+        cases = make_cases(self._plan.requests, self._rng, gen.model.vocab_size, max_length)
         self._console.print(f"Answering {len(cases)} requests undisturbed, in {self._plan.dtype}.")
         await self._each(cases, learn)
         return cases
 
-    async def perform(self, deployment: LocalDeployment, cases: list[Case]) -> None:
+    async def run_rounds(self, deployment: LocalDeployment, cases: list[Case]) -> None:
         rounds = max(1, self._plan.faults)
         leaks: dict[str, int] = {}
         for number in range(rounds):
             fault = (
-                choose_fault(deployment.workers, self._chance, deployment.spec) if self._plan.faults else None
+                choose_fault(deployment.workers, self._rng, deployment.spec) if self._plan.faults else None
             )
             await self._round(deployment, cases[number::rounds], fault, f"{number + 1}/{rounds}")
-            # After every round, since the next fault may take a leak away with its worker.
+            # Leaks are counted after every round, since the next fault may kill a worker that has one.
             leaks |= await self._held_blocks(deployment)
             self.tally.leaked = sum(leaks.values())
         async with self._session.get(f"{deployment.url}/metrics") as response:
             for family in text_string_to_metric_families(await response.text()):
                 for sample in family.samples:
                     if sample.name == "disagg_placements_total":
-                        self.tally.placements[sample.labels["prefill"], sample.labels["decode"]] = int(
-                            sample.value
-                        )
+                        roles = sample.labels["prefill"], sample.labels["decode"]
+                        self.tally.placements[roles] = int(sample.value)
 
     async def _round(
         self, deployment: LocalDeployment, cases: list[Case], fault: Fault | None, title: str
     ) -> None:
-        trigger, due = self._chance.choice(cases[: len(cases) // 2 + 1]) if cases else None, asyncio.Event()
+        trigger = self._rng.choice(cases[: len(cases) // 2 + 1]) if cases else None
+        due = asyncio.Event()
 
         async def ask(case: Case) -> None:
             if case is trigger:
-                asyncio.get_running_loop().call_later(self._chance.uniform(0, 0.02), due.set)
+                asyncio.get_running_loop().call_later(self._rng.uniform(0, 0.02), due.set)
             await self._ask(deployment.url, case)
 
         async with asyncio.TaskGroup() as tasks:
@@ -126,7 +132,8 @@ class _Drill:
                 began = time.monotonic()
                 await fault.strike()
                 await until_whole(deployment)
-                self.tally.recoveries[fault.kind].append(seconds := time.monotonic() - began)
+                seconds = time.monotonic() - began
+                self.tally.recoveries[fault.kind].append(seconds)
                 self._console.print(
                     f"{title}: {fault.kind} ({fault.victim.name}), whole again in {seconds:.1f} s"
                 )
@@ -143,7 +150,10 @@ class _Drill:
                 tasks.create_task(client())
 
     async def _ask(self, url: str, case: Case) -> None:
-        tally, finish, failure, left = self.tally, None, None, False
+        tally = self.tally
+        finish = None
+        failure = None
+        disconnected = False
         tokens: list[int] = []
         try:
             async with asyncio.timeout(case.leave_after):
@@ -155,12 +165,12 @@ class _Drill:
             tally.hung += 1
             return
         except TimeoutError:
-            left = True
+            disconnected = True
         except Refusal as refusal:
             failure = refusal
         except aiohttp.ClientError as error:
             failure = Refusal("connection_error", repr(error))
-        whole = not (left or failure)
+        whole = not (disconnected or failure)
         if not case.agrees(tokens, whole=whole) or (whole and finish != "length"):
             tally.wrong += 1
             self._console.print(f"Wrong: {case.body()} gave {tokens} ({finish}), not {case.expected}")
@@ -170,10 +180,10 @@ class _Drill:
             tally.failed[failure.code] += 1
         else:
             tally.exact += whole
-            tally.disconnected += left
+            tally.disconnected += disconnected
 
     async def _held_blocks(self, deployment: LocalDeployment) -> dict[str, int]:
-        """By incarnation, once there has been time for them to come back."""
+        """Returns the number of blocks that each incarnation holds, once they have had time to be freed."""
         deadline = time.monotonic() + deployment.spec.recovery.stall_timeout_seconds + _SETTLE_SECONDS
         while True:
             await until_whole(deployment)

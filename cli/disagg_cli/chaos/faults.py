@@ -1,4 +1,4 @@
-"""The drill's faults. Each is a signal to processes that the drill itself has started."""
+"""Each of the drill's faults is a signal to processes that the drill itself has started."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ class Fault:
     action: Literal["kill", "freeze", "pause"]
     """A freeze lasts until the supervisor acts. A pause ends, so what was held up arrives late."""
     rank: int | None
-    """The one whose engine it strikes, or None for the whole worker."""
+    """The fault strikes this rank's engine. With None, it strikes the whole worker."""
     pause_seconds: float
 
     @property
@@ -32,10 +32,11 @@ class Fault:
         """Returns once the fault is over, or its victim has been replaced."""
         while not (status := self.victim.worker) or status.state != "Serving":
             await asyncio.sleep(TURN_SECONDS)
-        run, processes = self.victim.run, []
+        run = self.victim.run
+        processes = []
         for pid in self._pids(status):
             with contextlib.suppress(psutil.NoSuchProcess):
-                processes.append(psutil.Process(pid))  # which knows if its id is reused
+                processes.append(psutil.Process(pid))  # psutil notices if the pid is reused.
         _send(processes, signal.SIGKILL if self.action == "kill" else signal.SIGSTOP)
         if self.action == "pause":
             await asyncio.sleep(self.pause_seconds)
@@ -50,10 +51,12 @@ class Fault:
         return [status.pid, *(follower.pid for follower in self.victim.followers), *status.engine_pids]
 
 
-def choose_fault(workers: list[Slot], chance: random.Random, spec: Spec) -> Fault:
+def choose_fault(workers: list[Slot], rng: random.Random, spec: Spec) -> Fault:
     actions: list[Literal["kill", "freeze", "pause"]] = ["kill", "freeze", "pause"]
-    pause = chance.uniform(0.2, 1.5) * spec.recovery.peer_timeout_seconds
-    victim, action, draw = chance.choice(workers), chance.choice(actions), chance.random()
+    pause = rng.uniform(0.2, 1.5) * spec.recovery.peer_timeout_seconds
+    victim = rng.choice(workers)
+    action = rng.choice(actions)
+    draw = rng.random()
     rank = int(2 * draw * spec.workers(cast(Role, victim.component)).tensor_parallel) if draw < 0.5 else None
     return Fault(victim, action, rank, pause)
 

@@ -1,4 +1,6 @@
-"""`disagg chaos --simulate`: the drill in virtual time, which checks the four promises.
+"""`disagg chaos --simulate` runs the drill in virtual time.
+
+It checks that no answer is wrong, no request hangs or fails for another's fault, and no block leaks.
 
 The manifest gives the numbers of workers, the router's settings, the deadlines and the targets. The model is
 a stand-in, with pools so small that sequences are preempted and cached blocks are reused all the time.
@@ -42,7 +44,7 @@ _MACHINE = Machine(
     model=CheckedModel,
 )
 _RATE_PER_GEN = 6  # requests a second, which keeps a pool nearly full
-_SLOWER = 20  # than the real drill's model, so its clients stay that much longer
+_SLOWDOWN = 20  # The model is this many times slower than the real drill's, so clients stay that much longer.
 _BAD_SHARE = 0.01
 _CASES_AT_ONCE = 1000
 _SHORTLIST = 12
@@ -61,24 +63,24 @@ class SimulatedDrill:
         )
         self.tally = Tally(bystanders=0)
         self.checksum = 0
-        """This covers each request's outcome and time, so two runs with the same one were the same."""
+        """The checksum covers each request's outcome and time, so it shows whether two runs were the same."""
         self.deployment = Deployment(spec, {"ctx": machine, "gen": machine}, layout)
-        self._chance = random.Random(seed)
-        self.faults = Faults(self.deployment, self._chance)
+        self._rng = random.Random(seed)
+        self.faults = Faults(self.deployment, self._rng)
         self._clock = self.deployment.clock
         self._router = self.deployment.router
         self._router.shortlist = self._shortlist
         self._rate = _RATE_PER_GEN * layout.gen
         self._cases = self._make_cases(requests)
-        self._unended = requests
-        self._unstruck = faults
-        self._fault_times = [self._chance.uniform(0, requests / self._rate) for _ in range(faults)]
-        each_try = (
+        self._requests_left = requests
+        self._faults_left = faults
+        self._fault_times = [self._rng.uniform(0, requests / self._rate) for _ in range(faults)]
+        attempt_seconds = (
             spec.router.queue_timeout_seconds + recovery.stall_timeout_seconds + recovery.peer_timeout_seconds
         )
-        self._patience = (spec.router.max_retries + 1) * each_try
+        self._hang_seconds = (spec.router.max_retries + 1) * attempt_seconds
         self._hung: set[Request] = set()
-        self._leaks: dict[str, int] = {}  # by incarnation
+        self._leaks: dict[str, int] = {}  # The keys are incarnations.
 
     def run(self) -> None:
         clock = self._clock
@@ -87,7 +89,7 @@ class SimulatedDrill:
         clock.after(0, self._send)
         for time in self._fault_times:
             clock.at(time, self._strike)
-        clock.run_until(lambda: not self._unended and not self._unstruck)
+        clock.run_until(lambda: not self._requests_left and not self._faults_left)
         recovery = self.deployment.spec.recovery
         settled = clock.now + recovery.stall_timeout_seconds + 4 * recovery.peer_timeout_seconds
         clock.run_until(lambda: clock.now > settled)
@@ -105,36 +107,36 @@ class SimulatedDrill:
 
     def _make_cases(self, count: int) -> Iterator[Case]:
         for first in range(0, count, _CASES_AT_ONCE):
-            yield from make_cases(min(_CASES_AT_ONCE, count - first), self._chance, VOCAB_SIZE, MAX_LENGTH)
+            yield from make_cases(min(_CASES_AT_ONCE, count - first), self._rng, VOCAB_SIZE, MAX_LENGTH)
 
     def _shortlist(self, workers: list[Remote]) -> list[Remote]:
         """A placement looks at every worker that it is given, so of a large pool it gets a random part."""
         if len(workers) <= _SHORTLIST:
             return workers
         stride = len(workers) // _SHORTLIST
-        return workers[self._chance.randrange(stride) :: stride]
+        return workers[self._rng.randrange(stride) :: stride]
 
     def _send(self) -> None:
         if not (case := next(self._cases, None)):
             return
-        if self._chance.random() < _BAD_SHARE:
+        if self._rng.random() < _BAD_SHARE:
             case.prompt[-1] = VOCAB_SIZE
         request = Request(case.prompt, case.max_tokens, lambda request: self._judge(request, case))
         self._router.submit(request)
         if case.leave_after is not None:
-            self._clock.after(_SLOWER * case.leave_after, self._router.close, request)
-        self._clock.after(self._chance.expovariate(self._rate), self._send)
+            self._clock.after(_SLOWDOWN * case.leave_after, self._router.close, request)
+        self._clock.after(self._rng.expovariate(self._rate), self._send)
 
     def _strike(self) -> None:
         if self.faults.strike():
-            self._unstruck -= 1
+            self._faults_left -= 1
         else:
             self._clock.after(_NEXT_TRY_SECONDS, self._strike)
 
     def _judge(self, request: Request, case: Case) -> None:
         tally = self.tally
         error = request.error
-        self._unended -= 1
+        self._requests_left -= 1
         self.checksum = zlib.crc32(repr((self._clock.now, error, request.output)).encode(), self.checksum)
         is_bad = case.prompt[-1] == VOCAB_SIZE
         if request in self._hung:
@@ -161,13 +163,13 @@ class SimulatedDrill:
 
     def _watch(self) -> None:
         for request in list(self._router.in_flight):
-            if self._clock.now - request.last_token_at > self._patience:
+            if self._clock.now - request.last_token_at > self._hang_seconds:
                 self._hung.add(request)
                 self._router.close(request)
         self._count_leaks(even_if_busy=False)
 
     def _count_leaks(self, *, even_if_busy: bool) -> None:
-        """This is done all along, since the next fault may take a leak away with its worker."""
+        """Leaks are counted throughout the run, since the next fault may kill a worker that has one."""
         for worker in self.deployment.workers.values():
             scheduler = worker.engine.scheduler
             is_busy = scheduler.sequences or scheduler.steps or len(scheduler.reads)

@@ -1,4 +1,4 @@
-"""What became of a drill's requests, blocks and workers."""
+"""The tally counts what became of a drill's requests, blocks and workers."""
 
 import statistics
 from collections import Counter, defaultdict
@@ -17,9 +17,9 @@ class Tally:
     hung: int = 0
     leaked: int = 0
     bystanders: int | None = None
-    """The number of requests that failed for another's fault. Only the simulated drill can tell."""
+    """Bystanders are requests that failed for another's fault. Only the simulated drill can tell."""
     placements: Counter[tuple[str, str]] = field(default_factory=Counter)
-    """The number of attempts, by the roles that computed the prompt and decoded."""
+    """Attempts are counted by the role that computed the prompt and the role that decoded."""
     recoveries: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
 
     @property

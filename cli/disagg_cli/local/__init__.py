@@ -1,1 +1,1 @@
-"""A deployment as processes on this machine."""
+"""This package runs a deployment as processes on this machine."""

@@ -1,4 +1,4 @@
-"""A manifest with some of its spec changed."""
+"""This module merges changes into a manifest's spec, and validates the result."""
 
 from typing import Any
 

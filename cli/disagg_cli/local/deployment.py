@@ -1,4 +1,4 @@
-"""Starts a manifest's processes, and carries out what the supervision policy decides for them."""
+"""A local deployment starts a manifest's processes, and carries out the supervision policy's decisions."""
 
 import asyncio
 import contextlib
@@ -26,13 +26,14 @@ from disagg_core.supervision.policy import GRACE_SECONDS, Event, decide, release
 from disagg_core.supervision.status import Status
 
 TURN_SECONDS = 0.1
-_FAREWELL_SECONDS = 2  # past a drain, to say so to clients and exit
+_EXIT_SECONDS = 2  # After a drain, a process has this long to tell its clients and exit.
 
 
 class LocalDeployment:
     def __init__(self, manifest: DisaggDeployment, port: int, log: int | None = None) -> None:
         """Raises OSError if the port is taken. `log` is where the processes write."""
-        self.spec = spec = manifest.spec
+        spec = manifest.spec
+        self.spec = spec
         self.status = Status()
         self.seen = Observation()
         self.released = False
@@ -41,9 +42,8 @@ class LocalDeployment:
         self._router_port = reserve_port(port)
         self._places = places_for(spec)
         self._placed: dict[Slot, Place] = {}
-        self._leaving: set[Slot] = (
-            set()
-        )  # the workers that the autoscaler has let go, until they have drained
+        # Workers that the autoscaler has removed stay in this set until they have drained.
+        self._draining: set[Slot] = set()
         self._stopping: dict[Slot, asyncio.Task[None]] = {}
         self._probes: dict[Slot, asyncio.Task[None]] = {}
         self._layout = Layout(spec.initial_replicas("ctx"), spec.initial_replicas("gen"))
@@ -92,7 +92,7 @@ class LocalDeployment:
 
     @property
     def over(self) -> bool:
-        """Whether only the router is left, with nothing more to come."""
+        """The deployment is over once its released workers have exited, or it has failed and cannot serve."""
         if self.released:
             return all(worker.exit_code is not None for worker in self.workers)
         kept = self.spec.recovery.release_workers is False
@@ -106,18 +106,18 @@ class LocalDeployment:
         """Observes, decides and acts, without waiting."""
         self.seen = self._observe()
         decision = decide(self.spec, self.seen, self.status, datetime.now(UTC))
-        self.status, blamed = decision.status, {attribution.replica.name for attribution in decision.restarts}
+        self.status = decision.status
+        blamed = {attribution.replica.name for attribution in decision.restarts}
         self.released = releases(self.spec, self.status, self.seen.generation)
         if self.status.autoscale and not self.status.finished:
             self._scale(self.status.autoscale.layout)
         for slot in self._slots:
-            if slot in self._leaving:
+            if slot in self._draining:
                 continue
             if self.released and slot is not self.router:
                 healthy = slot.worker and slot.worker.state == "Serving"
-                self._stop(
-                    slot, self.spec.recovery.drain_seconds + _FAREWELL_SECONDS if healthy else GRACE_SECONDS
-                )
+                grace = self.spec.recovery.drain_seconds + _EXIT_SECONDS if healthy else GRACE_SECONDS
+                self._stop(slot, grace)
             elif slot.exit_code is None:
                 if slot.name in blamed:
                     self._stop(slot, GRACE_SECONDS)
@@ -130,31 +130,32 @@ class LocalDeployment:
         return decision.events
 
     async def stop(self, grace: float) -> None:
-        """The router first, so that its streams end with a word while the workers still run."""
+        """The router stops first, so that it can end its streams properly while the workers still run."""
         await self.router.stop(grace)
         await asyncio.gather(*(worker.stop(0) for worker in self.workers))
 
     async def interrupt(self) -> None:
         """Ends running requests with an error, without a drain."""
         self.router.signal(signal.SIGINT)
-        await self.stop(_FAREWELL_SECONDS)
+        await self.stop(_EXIT_SECONDS)
 
     async def drain(self) -> None:
-        await self.stop(self.spec.recovery.drain_seconds + _FAREWELL_SECONDS)
+        await self.stop(self.spec.recovery.drain_seconds + _EXIT_SECONDS)
 
     def _scale(self, layout: Layout) -> None:
         """A new worker waits for a free place, since a draining one still holds its share of memory."""
         self._layout = layout
-        for slot in [slot for slot in self._leaving if slot.exit_code is not None]:
-            self._leaving.remove(slot)
+        for slot in [slot for slot in self._draining if slot.exit_code is not None]:
+            self._draining.remove(slot)
             self._probes.pop(slot).cancel()
-            del self._stopping[slot], self._placed[slot]
+            del self._stopping[slot]
+            del self._placed[slot]
         for role in ROLES:
-            staying = [slot for slot in self._placed if slot.component == role and slot not in self._leaving]
+            staying = [slot for slot in self._placed if slot.component == role and slot not in self._draining]
             wanted = getattr(layout, role)
             for slot in staying[wanted:]:
-                self._leaving.add(slot)
-                self._stop(slot, self.spec.recovery.drain_seconds + _FAREWELL_SECONDS)
+                self._draining.add(slot)
+                self._stop(slot, self.spec.recovery.drain_seconds + _EXIT_SECONDS)
             for _ in range(min(wanted - len(staying), len(self._places) - len(self._placed))):
                 self._start(self._add_worker(role))
 
@@ -188,7 +189,7 @@ class LocalDeployment:
             self._stopping[slot] = asyncio.create_task(slot.stop(grace))
 
     def _a_gen_is_coming(self) -> bool:
-        """It loads, or has loaded and the router is about to reach it."""
+        """Says whether a GEN is loading, or has loaded and is about to be reached by the router."""
         states = ("Loading", "Serving") if self.seen.ready("router") else ("Loading",)
         return any(
             replica.component == "gen" and not replica.ready and replica.status.state in states
@@ -201,7 +202,7 @@ class LocalDeployment:
         reached = {worker.incarnation for worker in router.workers if worker.reached} if router else set()
         replicas = [
             dataclasses.replace(slot.observe(reached), current=False, ready=False)
-            if slot in self._leaving
+            if slot in self._draining
             else slot.observe(reached)
             for slot in self._slots
         ]

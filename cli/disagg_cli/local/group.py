@@ -1,4 +1,4 @@
-"""A worker of several pods, as a process for each. They have the links that pods would, on loopback."""
+"""A worker of several pods runs as a process for each. They connect as pods would, but on loopback."""
 
 import asyncio
 import dataclasses
@@ -13,7 +13,7 @@ from disagg_core.settings import WorkerSettings
 from disagg_core.supervision.groups import as_one
 from disagg_core.supervision.observation import Replica
 
-_LOOK_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 
 
 class Group(Slot):
@@ -37,7 +37,9 @@ class Group(Slot):
     @property
     def exit_code(self) -> int | None:
         codes = self._exit_codes
-        return None if None in codes else 0 if 0 in codes else codes[0]
+        if None in codes:
+            return None
+        return 0 if 0 in codes else codes[0]
 
     @property
     def _exit_codes(self) -> list[int | None]:
@@ -54,16 +56,16 @@ class Group(Slot):
             follower.signal(number)
 
     async def probe(self, session: aiohttp.ClientSession) -> None:
-        await asyncio.gather(super().probe(session), self._leave_together())
+        await asyncio.gather(super().probe(session), self._exit_together())
 
     def observe(self, reached: set[str]) -> Replica:
         followers = [follower.observe(set()) for follower in self.followers]
         replica = as_one(self.run, super().observe(reached), followers)
         return dataclasses.replace(replica, ended=None) if 0 in self._exit_codes else replica
 
-    async def _leave_together(self) -> None:
-        """A process exits cleanly only once its worker has drained, or if that had never formed."""
+    async def _exit_together(self) -> None:
+        """One clean exit ends the group, since it means that the worker has drained or had never formed."""
         while True:
             if 0 in self._exit_codes:
                 self.signal(signal.SIGKILL)
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)

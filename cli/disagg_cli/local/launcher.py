@@ -1,4 +1,4 @@
-"""Starts the processes of one deployment. On Linux, their ranks share a fork server."""
+"""The launcher starts the processes of one deployment. On Linux, their ranks share a fork server."""
 
 import contextlib
 import os
@@ -45,7 +45,7 @@ class Launcher:
     def _run(
         self, command: list[str], environment: dict[str, str], shared: list[int]
     ) -> subprocess.Popen[bytes]:
-        # In a session of its own, so that Ctrl-C reaches only the supervisor, which stops things in order.
+        # Each child has its own session, so Ctrl-C reaches only the supervisor, which stops them in order.
         return subprocess.Popen(
             command,
             env=process.child_environment(self._environment | environment),

@@ -1,4 +1,4 @@
-"""The places for workers on this machine. Each is a port, and a share of the cores, memory and GPUs."""
+"""Each worker on this machine has a place: a port, and a share of the cores, memory and GPUs."""
 
 import itertools
 import socket

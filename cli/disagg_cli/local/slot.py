@@ -1,4 +1,4 @@
-"""One replica: a port, and the process that serves it now. It is watched as the kubelet would."""
+"""A slot is one replica: a port, and the process that serves it now. It is probed as by a kubelet."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,8 @@ from disagg_core.supervision.observation import Ending, Replica
 from disagg_core.worker_status import Fault, WorkerStatus
 
 _PROBE_SECONDS = 0.2
-_STARTUP_SECONDS = 120  # to answer at all, on a busy machine
+# A new process has this long to answer its first probe, since the machine may be busy.
+_STARTUP_SECONDS = 120
 
 
 class Slot:
@@ -54,8 +55,12 @@ class Slot:
 
     def start(self) -> None:
         self._child = self._launcher.launch(self._settings)
-        self.run, self.worker, self.router, self._incarnation = uuid.uuid4().hex, None, None, None
-        self._liveness, self._stalled = ProgressDeadline(_STARTUP_SECONDS, time.monotonic()), False
+        self.run = uuid.uuid4().hex
+        self.worker = None
+        self.router = None
+        self._incarnation = None
+        self._liveness = ProgressDeadline(_STARTUP_SECONDS, time.monotonic())
+        self._stalled = False
 
     async def stop(self, grace: float) -> None:
         self.signal(signal.SIGTERM)
@@ -72,7 +77,8 @@ class Slot:
 
     async def probe(self, session: aiohttp.ClientSession) -> None:
         while True:
-            run, began = self.run, time.monotonic()
+            run = self.run
+            began = time.monotonic()
             kind = RouterStatus if self.component == "router" else WorkerStatus
             status = await fetch_status(session, self.url, kind) if self.exit_code is None else None
             if run == self.run:

@@ -1,4 +1,4 @@
-"""A local deployment for the length of a command's own work."""
+"""This module runs a local deployment for as long as a command needs it."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,7 @@ class DeploymentFailed(Exception):
 async def supervised(
     manifest: DisaggDeployment, log: int, console: Console
 ) -> AsyncIterator[LocalDeployment]:
-    """Yields once it is Ready. If it fails, that is raised within an exception group."""
+    """Yields the deployment once it is Ready. A failure raises DeploymentFailed in an exception group."""
 
     async def supervise() -> None:
         while not deployment.status.finished:
@@ -38,7 +38,7 @@ async def supervised(
 
 
 async def until_whole(deployment: LocalDeployment) -> None:
-    await asyncio.sleep(3 * TURN_SECONDS)  # for a fresh probe
+    await asyncio.sleep(3 * TURN_SECONDS)  # The phase may be stale until the next probe.
     while deployment.status.phase != "Ready":
         await asyncio.sleep(TURN_SECONDS)
 

@@ -1,1 +1,1 @@
-"""`disagg plan`: which layout of a number of workers serves a trace best."""
+"""`disagg plan` finds the split of workers into CTX and GEN that serves a trace best."""

@@ -1,4 +1,4 @@
-"""The options of `disagg plan`, and the order of its work."""
+"""`disagg plan` gets the workers' costs, simulates each layout and prints the comparison."""
 
 import asyncio
 from typing import Annotated
@@ -8,13 +8,13 @@ import typer
 from disagg_cli.arguments import File, base_url, read_arrivals, read_manifest, runnable
 from disagg_cli.terminal import console, fail
 
-_MOST_WORKERS = 256
+_MAX_WORKERS = 256
 
 
 def plan(
     file: File,
     trace: Annotated[typer.FileBinaryRead, typer.Option(help="Azure's CSV or Mooncake's JSON Lines.")],
-    workers: Annotated[int, typer.Option(min=1, max=_MOST_WORKERS, help="CTX and GEN together.")],
+    workers: Annotated[int, typer.Option(min=1, max=_MAX_WORKERS, help="CTX and GEN together.")],
     speed: Annotated[float, typer.Option(min=0.001, help="How many times as fast the trace arrives.")] = 1,
     source: Annotated[
         str | None,

@@ -1,4 +1,4 @@
-"""Simulating each layout, and choosing among them."""
+"""This module simulates each layout, and chooses the best."""
 
 import functools
 import multiprocessing
@@ -16,23 +16,23 @@ from disagg_core.planning.forecast import Layout
 from disagg_core.record import Record
 from disagg_core.spec import ROLES, Role, Spec, Targets
 
-_FULL_SHARE = 0.05  # of the time, for which a role without room counts as the limit
+_FULL_SHARE = 0.05  # GEN counts as the bottleneck if it is full for more than this share of the time.
 
 
 class Prediction(Record):
     ctx: int
     gen: int
     attainment: float
-    """The share of all requests that meet both targets."""
+    """Attainment is the share of all requests that meet both targets."""
     time_to_first_token: Spread | None
     inter_token_latency: Spread | None
     errors: dict[str, int]
     busy: dict[Role, float]
-    """The share of its time that each role spends in steps."""
+    """Each role spends this share of its time in steps."""
     borrowed: float
-    """The share of attempts in which one role did the other's work."""
+    """In this share of the attempts, one role did the other's work."""
     limit: str
-    """What keeps more requests from meeting the targets."""
+    """This text says what keeps more requests from meeting the targets."""
 
     @property
     def layout(self) -> Layout:
@@ -54,7 +54,7 @@ def compare(
     targets = spec.targets
     assert targets
 
-    def merit(each: Prediction) -> tuple[float, float]:
+    def score(each: Prediction) -> tuple[float, float]:
         first = each.time_to_first_token.p90 if each.time_to_first_token else 0
         gap = each.inter_token_latency.p90 if each.inter_token_latency else 0
         return each.attainment, -max(first / targets.ttft_seconds, gap / targets.itl_seconds)
@@ -70,7 +70,7 @@ def compare(
         ]
     costs = {role: machine.costs for role, machine in machines.items()}
     return Comparison(
-        best=max(predictions, key=merit), layouts=predictions, targets=targets, costs=costs, notes=notes
+        best=max(predictions, key=score), layouts=predictions, targets=targets, costs=costs, notes=notes
     )
 
 
@@ -87,13 +87,11 @@ def predict(
     outcome = replay(deployment, trace, spec.targets)
     router = deployment.router
     whole = router.placements["gen", "gen"] + router.placements["ctx", "ctx"]
-    busy = {
-        role: round(
-            sum(each.engine.busy_seconds for each in workers) / len(workers) / (deployment.clock.now or 1), 3
-        )
-        for role in ROLES
-        if (workers := deployment.of_role(role))
-    }
+    busy: dict[Role, float] = {}
+    for role in ROLES:
+        if workers := deployment.of_role(role):
+            mean_seconds = sum(each.engine.busy_seconds for each in workers) / len(workers)
+            busy[role] = round(mean_seconds / (deployment.clock.now or 1), 3)
     return Prediction(
         ctx=layout.ctx,
         gen=layout.gen,
@@ -105,11 +103,11 @@ def predict(
         errors={str(code): count for code, count in outcome.errors.items()},
         busy=busy,
         borrowed=round(whole / max(1, router.placements.total()), 3) if layout.ctx else 0,
-        limit=_limit(deployment, outcome, trace, spec.targets),
+        limit=_bottleneck(deployment, outcome, trace, spec.targets),
     )
 
 
-def _limit(deployment: Deployment, outcome: Outcome, trace: Sequence[Arrival], targets: Targets) -> str:
+def _bottleneck(deployment: Deployment, outcome: Outcome, trace: Sequence[Arrival], targets: Targets) -> str:
     """Names the commonest cause of a miss."""
     too_long = outcome.errors[Code.CONTEXT_LENGTH_EXCEEDED]
     late = outcome.late + outcome.errors.total() - too_long
@@ -125,10 +123,10 @@ def _limit(deployment: Deployment, outcome: Outcome, trace: Sequence[Arrival], t
     role: Role = "ctx" if deployment.layout.ctx else "gen"
     costs = deployment.machines[role].costs
     uncached = [each.input_tokens * (1 - outcome.cached_share) for each in trace]
-    if (
-        sum(costs.step + costs.chunk_seconds(0, tokens) > targets.ttft_seconds for tokens in uncached)
-        > most / 2
-    ):
+    late_alone = sum(
+        costs.step + costs.chunk_seconds(0, tokens) > targets.ttft_seconds for tokens in uncached
+    )
+    if late_alone > most / 2:
         return f"{share} start late, most for prompts that take too long even alone. Raise ttftSeconds."
     gens = deployment.of_role("gen")
     if sum(each.full_seconds for each in gens) > _FULL_SHARE * len(gens) * deployment.clock.now:

@@ -1,4 +1,4 @@
-"""From what real workers say of themselves to the simulator's workers."""
+"""This module builds the simulator's machines from the statuses of real workers."""
 
 import statistics
 from collections.abc import Sequence
@@ -15,7 +15,8 @@ from disagg_core.worker_status import WorkerStatus
 from disagg_worker.scheduling.limits import Limits
 
 _BLOCKS_IN_A_PROMPT = 8
-_ASSUMED_LINKS = {"cpu": 1e9, "cuda": 25e9}  # bytes a second: TCP, and RDMA at 200 Gb/s
+# These rates are in bytes a second. They stand for TCP, and for RDMA at 200 Gb/s.
+_ASSUMED_BANDWIDTH = {"cpu": 1e9, "cuda": 25e9}
 
 
 def machines_for(
@@ -29,10 +30,10 @@ def machines_for(
     gen = by_role["gen"]
     assert gen.model
     notes = []
-    if not (link := transfer_rate(workers)):
-        link = _ASSUMED_LINKS[gen.model.device.partition(":")[0]]
+    if not (bandwidth := transfer_rate(workers)):
+        bandwidth = _ASSUMED_BANDWIDTH[gen.model.device.partition(":")[0]]
         notes.append(
-            f"KV is assumed to move at {link / 1e9:g} GB/s. --from takes a split deployment's own rate."
+            f"KV is assumed to move at {bandwidth / 1e9:g} GB/s. --from takes a split deployment's own rate."
         )
     if "ctx" not in by_role and spec.ctx.tensor_parallel != gen.ranks:
         notes.append("CTX is given GEN's costs, although its tensorParallel differs. Use --from for its own.")
@@ -40,7 +41,7 @@ def machines_for(
         notes.append("Drafts, connectors and the pool of windows or recurrent state are not simulated.")
     costs: dict[Role, Costs] = {"ctx": capacity.ctx, "gen": capacity.gen}
     block_size = simulated_block_size(spec.block_size, trace)
-    read_seconds = (gen.kv_bytes_per_token or 0) / link
+    read_seconds = (gen.kv_bytes_per_token or 0) / bandwidth
     machines = {
         role: Machine(costs[role], _limits(spec, role, by_role.get(role, gen), block_size), read_seconds)
         for role in ROLES
@@ -57,7 +58,7 @@ def simulated_block_size(block_size: int, trace: Sequence[Arrival]) -> int:
 
 
 def _limits(spec: Spec, role: Role, measured: WorkerStatus, block_size: int) -> Limits:
-    """What the manifest sets holds, and the rest is as on the worker that was measured."""
+    """A limit comes from the manifest if it is set there, and otherwise from the measured worker."""
     assert measured.model and measured.max_batch_tokens
     workers = spec.workers(role)
     return Limits(

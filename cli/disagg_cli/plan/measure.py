@@ -1,4 +1,4 @@
-"""Getting workers' cost models: from a live deployment, or from one worker that is started for it."""
+"""Cost models come from a live deployment, or from one worker that is started to be measured."""
 
 import asyncio
 import contextlib
@@ -90,17 +90,16 @@ def _phases(worker: WorkerStatus, trace: Sequence[Arrival]) -> Iterator[tuple[in
     """Yields how many requests to send at once, and which: the trace's prompts alone, and then batches."""
     assert worker.costs and worker.model
     costs = worker.costs
-    room = min(worker.model.max_length, worker.pool_tokens)
-    output = min(_OUTPUT_TOKENS, room // 2)
+    max_length = min(worker.model.max_length, worker.pool_tokens)
+    output = min(_OUTPUT_TOKENS, max_length // 2)
 
     def arrival(prompt: float, seconds: float, output_tokens: int) -> Arrival:
-        return Arrival(
-            0, max(1, int(min(prompt, room - output, costs.longest_chunk(0, seconds)))), output_tokens
-        )
+        length = min(prompt, max_length - output, costs.longest_chunk(0, seconds))
+        return Arrival(0, max(1, int(length)), output_tokens)
 
-    chance = random.Random(0)
+    rng = random.Random(0)
     for _ in range(_PROMPT_PHASES):
-        prompts = [each.input_tokens for each in chance.choices(trace, k=_PROMPTS)]
+        prompts = [each.input_tokens for each in rng.choices(trace, k=_PROMPTS)]
         yield 1, [arrival(prompt, _PHASE_SECONDS / 2, min(output, 4)) for prompt in prompts]
     mean_prompt = statistics.fmean(each.input_tokens for each in trace)
     for streams in _STREAMS:

@@ -1,4 +1,4 @@
-"""A comparison of layouts as a table, and as one HTML file with plots."""
+"""This module shows a comparison of layouts as a table, and as one HTML file with plots."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ _COLUMNS = ("Meet", "TTFT p50", "p90", "ITL p50", "p90", "Busy", "Borrowed")
 class Plot(NamedTuple):
     title: str
     bars: list[float]
-    """There is one for each layout."""
+    """Each layout has one bar."""
     target: float
 
 

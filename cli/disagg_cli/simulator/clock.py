@@ -1,4 +1,4 @@
-"""Virtual time."""
+"""The clock keeps virtual time, which jumps from one scheduled action to the next."""
 
 import heapq
 import itertools
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 HOP_SECONDS = 0.001
-"""How long a message takes from one process to another."""
+"""A message takes this long from one process to another."""
 
 
 class Clock:

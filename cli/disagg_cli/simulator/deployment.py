@@ -1,4 +1,4 @@
-"""A simulated deployment: its workers' lives, and the real supervision policy over them."""
+"""A simulated deployment starts, drains and kills its workers, under the real supervision policy."""
 
 import itertools
 from datetime import UTC, datetime, timedelta
@@ -18,14 +18,14 @@ from disagg_core.worker_status import Fault
 
 _EPOCH = datetime(2000, 1, 1, tzinfo=UTC)
 _TURN_SECONDS = 1
-_NOTICE_SECONDS = 1  # for which a draining worker stays, even with no legs
+_NOTICE_SECONDS = 1  # A draining worker stays this long, even with no legs.
 _CRASH = Fault(reason=Reason.CRASHED, message="It was killed.")
 _STALL = Fault(reason=Reason.WORKER_STALLED, message="It answered no probe.")
 _ROUTER = Replica(name="router", component="router", run="router", ready=True)
 
 
 class Deployment:
-    """It begins with the workers of `layout` serving."""
+    """The deployment begins with the workers of `layout` already serving."""
 
     def __init__(self, spec: Spec, machines: dict[Role, Machine], layout: Layout) -> None:
         self.spec = spec
@@ -34,12 +34,12 @@ class Deployment:
         self.machines = machines
         self.layout = layout
         self.workers: dict[str, Worker] = {}
-        """The latest incarnation under each name, whether it lives or not."""
+        """Each name maps to its latest incarnation, alive or dead."""
         self.worker_seconds = 0.0
         """A worker counts from when it is asked for until it has drained."""
         self.status = Status()
         self.events: list[tuple[float, Event]] = []
-        self._leaving: dict[str, float] = {}  # since when, by name
+        self._draining: dict[str, float] = {}  # Each name maps to the time when its drain began.
         self._numbers = itertools.count()
         self.resize(layout)
         for worker in self.workers.values():
@@ -52,7 +52,7 @@ class Deployment:
 
     def of_role(self, role: Role) -> list[Worker]:
         return [
-            each for each in self.workers.values() if each.role == role and each.name not in self._leaving
+            each for each in self.workers.values() if each.role == role and each.name not in self._draining
         ]
 
     def resize(self, layout: Layout) -> None:
@@ -61,7 +61,7 @@ class Deployment:
         for role, wanted in zip(ROLES, layout, strict=True):
             staying = self.of_role(role)
             for worker in staying[wanted:]:
-                self._leaving[worker.name] = self.clock.now
+                self._draining[worker.name] = self.clock.now
                 if worker.state == "Serving":
                     worker.state = "Draining"
             for _ in range(wanted - len(staying)):
@@ -73,7 +73,7 @@ class Deployment:
 
     def _start(self, name: str, role: Role) -> None:
         def serve() -> None:
-            if name not in self._leaving:
+            if name not in self._draining:
                 worker.state = "Serving"
 
         machine = self.machines[role].with_limits(paces_prompts=self.spec.targets_in_force is not None)
@@ -82,12 +82,13 @@ class Deployment:
         self.clock.after(machine.start_seconds, serve)
 
     def _tick(self) -> None:
-        for name, since in list(self._leaving.items()):
+        for name, since in list(self._draining.items()):
             worker = self.workers[name]
-            patience = self.spec.recovery.drain_seconds if worker.legs else _NOTICE_SECONDS
-            if self.clock.now - since >= patience:
+            timeout = self.spec.recovery.drain_seconds if worker.legs else _NOTICE_SECONDS
+            if self.clock.now - since >= timeout:
                 self.kill(worker)
-                del self.workers[name], self._leaving[name]
+                del self.workers[name]
+                del self._draining[name]
         workers = list(self.workers.values())
         self.worker_seconds += HEARTBEAT_SECONDS * len(workers)
         for worker in workers:
@@ -116,7 +117,7 @@ class Deployment:
 
     def _observe(self, worker: Worker) -> Replica:
         run = worker.incarnation
-        is_current = worker.name not in self._leaving
+        is_current = worker.name not in self._draining
         ended = Ending(run, _CRASH) if worker.is_dead else None
         if (
             worker.frozen_at is not None

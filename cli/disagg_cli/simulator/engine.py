@@ -1,4 +1,4 @@
-"""A worker's engine: the real scheduler, with steps that take the time that the cost model says.
+"""A simulated engine runs the real scheduler, and each step takes the time that the cost model predicts.
 
 As in the real pipeline, a second step is planned while the first runs. Most steps have the same rows as the
 one before. Such a run is taken as one long step, which is cut short when the rows are about to change.
@@ -18,14 +18,14 @@ from disagg_worker.scheduling.limits import STEPS_IN_FLIGHT
 from disagg_worker.scheduling.output import Output
 from disagg_worker.scheduling.scheduler import Scheduler
 
-_MOST_CHUNKS = 24  # in one run, since chunks get shorter as their prompt goes on
+_MAX_CHUNKS = 24  # A run has at most this many chunks, since they get shorter as their prompt goes on.
 
 
 class _Running(NamedTuple):
     began: float
     step_seconds: float
     repeats: int
-    """How many like steps come before the one that lands."""
+    """This many steps with the same rows are skipped before the one that lands."""
 
 
 class Engine:
@@ -60,7 +60,7 @@ class Engine:
         elif running.repeats and not self._is_steady():
             done = int((now - running.began) / running.step_seconds)
             if done < running.repeats:
-                self._await(running._replace(repeats=done))
+                self._schedule_landing(running._replace(repeats=done))
         if scheduler.output:
             self._report(scheduler.take_output(), 0)
 
@@ -68,12 +68,12 @@ class Engine:
         if not self._plans:
             return
         work = self.scheduler.steps[0].work
-        repeats = self._most_repeats() if self.model.repeats_itself and self._is_steady() else 0
+        repeats = self._max_repeats() if self.model.repeats_itself and self._is_steady() else 0
         growth = self._costs.kv_token * work.decode_rows + self._costs.prompt_pair * work.prompt_tokens**2
         seconds = self._costs.seconds(work) + growth * repeats / 2
-        self._await(_Running(self._clock.now, seconds, repeats))
+        self._schedule_landing(_Running(self._clock.now, seconds, repeats))
 
-    def _await(self, running: _Running) -> None:
+    def _schedule_landing(self, running: _Running) -> None:
         self._running = running
         end = running.began + (1 + running.repeats) * running.step_seconds
         self._clock.at(end, self._when_awake, self._land, running)
@@ -87,12 +87,13 @@ class Engine:
         if first.sequences != second.sequences or first.work.decode_rows != second.work.decode_rows:
             return False
         slots = self.scheduler.slots
-        lacking = slots.planned - slots.scheduled
-        lacking[first.slots] = 0
-        return not (lacking == 1 if first.work.prompt_tokens else lacking).any()
+        unscheduled = slots.planned - slots.scheduled
+        unscheduled[first.slots] = 0
+        could_join = unscheduled == 1 if first.work.prompt_tokens else unscheduled
+        return not could_join.any()
 
-    def _most_repeats(self) -> int:
-        """No stream or prompt may begin or end in them, or need more than the block that is kept for it."""
+    def _max_repeats(self) -> int:
+        """Returns how many steps can be skipped before a row begins, ends or outgrows its spare block."""
         scheduler = self.scheduler
         slots = scheduler.slots
         first = scheduler.steps[0]
@@ -106,11 +107,12 @@ class Engine:
             slots.max_length[rows] - slots.planned[rows],
             slots.planned[rows] - slots.scheduled[rows] - 1,
         )
-        most = _MOST_CHUNKS if first.work.prompt_tokens else scheduler.limits.block_size
-        return max(0, min(int(((left - 1) // first.counts).min()), most, scheduler.limits.block_size))
+        most = _MAX_CHUNKS if first.work.prompt_tokens else scheduler.limits.block_size
+        steps_left = int(((left - 1) // first.counts).min())
+        return max(0, min(steps_left, most, scheduler.limits.block_size))
 
     def _land(self, running: _Running) -> None:
-        if running is not self._running:  # it has been cut short
+        if running is not self._running:  # The run was cut short, and has landed at an earlier time.
             return
         self._running = None
         self.busy_seconds += (1 + running.repeats) * running.step_seconds
@@ -120,7 +122,7 @@ class Engine:
         self._report(self.scheduler.take_output(), running.repeats)
 
     def _skip(self, steps: int) -> None:
-        """Moves the rows in flight on, as if this many like steps had come before them."""
+        """Advances the rows in flight, as if this many steps with the same rows had come before them."""
         scheduler = self.scheduler
         slots = scheduler.slots
         first = scheduler.steps[0]

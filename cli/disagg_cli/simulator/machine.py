@@ -1,4 +1,4 @@
-"""What a simulated worker is made of."""
+"""A machine describes a simulated worker: its costs, its limits and its stand-in for the model."""
 
 import dataclasses
 from collections.abc import Callable
@@ -14,7 +14,7 @@ class Model:
     """This stands for the runner. It keeps no KV, and always samples token 0."""
 
     repeats_itself = True
-    """Whether a step's result is the same whatever came before, so that like steps can be skipped."""
+    """If this is true, no step's result depends on earlier steps, so repeated steps can be skipped."""
 
     def __init__(self, limits: Limits) -> None:
         pass

@@ -1,4 +1,4 @@
-"""Sending a trace through a simulated deployment, and what came of it."""
+"""This module sends a trace through a simulated deployment, and counts the outcomes."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from disagg_core.errors import Code
 from disagg_core.spec import Targets
 
 VOCAB_SIZE = 2**31
-_SHARED_IDS = VOCAB_SIZE // 2  # lower tokens stand for a trace's block ids, and higher ones for requests
+_SHARED_IDS = VOCAB_SIZE // 2  # Lower tokens stand for a trace's block ids, and higher ones for requests.
 
 
 @dataclass
@@ -19,14 +19,14 @@ class Outcome:
     requests: int = 0
     met: int = 0
     late: int = 0
-    """The number of requests that were served, with a first token later than the target."""
+    """This many requests were served with a first token later than the target."""
     slow: int = 0
-    """The number of requests that were served, with a mean gap longer than the target."""
+    """This many requests were served with a mean inter-token latency above the target."""
     prompt_tokens: int = 0
     cached_tokens: int = 0
     errors: Counter[Code] = field(default_factory=Counter)
     first_tokens: Counter[float] = field(default_factory=Counter)
-    """How many requests had their first token after so many seconds."""
+    """Requests are counted by their time to first token, in seconds."""
 
     @property
     def attainment(self) -> float:
@@ -38,7 +38,7 @@ class Outcome:
 
 
 def replay(deployment: Deployment, trace: Sequence[Arrival], targets: Targets) -> Outcome:
-    """Returns once every request has ended."""
+    """Sends the trace, and returns the outcome once every request has ended."""
     longest = deployment.machines["gen"].limits.max_length
     outcome = Outcome()
 

@@ -1,19 +1,12 @@
-"""A simulated request, and one attempt at it."""
+"""A simulated request holds its prompt, its output so far and the attempts that were made at it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
 
+from disagg_cli.simulator.worker import Attempt
 from disagg_core.errors import Code
-from disagg_router.workers.need import Pair
 from disagg_router.workers.prefixes import BlockHashes
 from disagg_router.workers.retries import Retries
-
-if TYPE_CHECKING:
-    from disagg_cli.simulator.worker import Worker
-
-Link = Literal["generate", "prefill", "subscription"]
-"""An attempt's connections: its two legs, and the one from GEN to CTX."""
 
 
 @dataclass(eq=False, slots=True)
@@ -29,7 +22,7 @@ class Request:
     last_token_at: float = 0
     cached_tokens: int = 0
     yielded: bool = False
-    attempts: list["Attempt"] = field(default_factory=list)
+    attempts: list[Attempt] = field(default_factory=list)
     hashes: BlockHashes = field(init=False)
     retries: Retries = field(init=False)
 
@@ -40,18 +33,3 @@ class Request:
     @property
     def mean_gap_seconds(self) -> float:
         return (self.last_token_at - self.first_token_at) / max(1, len(self.output) - 1)
-
-
-@dataclass(eq=False, slots=True)
-class Attempt:
-    id: str
-    request: Request
-    tokens: list[int]
-    pair: Pair
-    gen: "Worker"
-    ctx: "Worker | None"
-    began: float
-    prefill_is_open: bool
-    ended: bool = False
-    cut: Link | None = None
-    """The connection that has begun to lose its messages."""

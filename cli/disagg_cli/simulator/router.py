@@ -1,12 +1,12 @@
-"""The simulated router: the real placement, borrowing and retries, around a model of its queue and legs."""
+"""The simulated router runs the real placement, borrowing and retries, and models the queue and legs."""
 
 import itertools
 from collections import Counter, deque
 from collections.abc import Callable
 
 from disagg_cli.simulator.clock import Clock
-from disagg_cli.simulator.requests import Attempt, Request
-from disagg_cli.simulator.worker import Said, Worker
+from disagg_cli.simulator.requests import Request
+from disagg_cli.simulator.worker import Attempt, LegEvents, Worker
 from disagg_core import wire
 from disagg_core.errors import Code, RequestError
 from disagg_core.planning.traffic import Sample, TrafficLog
@@ -27,9 +27,9 @@ class Router:
         self.traffic = TrafficLog(clock.now)
         self.in_flight: dict[Request, None] = {}
         self.gaps: Counter[float] = Counter()
-        """How many tokens came so many seconds after the one before."""
+        """Tokens are counted by their inter-token latency, in seconds."""
         self.placements: Counter[tuple[str, str]] = Counter()
-        """The number of attempts, by the roles that computed the prompt and decoded."""
+        """Attempts are counted by the role that computed the prompt and the role that decoded."""
         self.shortlist: Callable[[list[Remote]], list[Remote]] = lambda workers: workers
         """This picks the workers that one placement chooses among."""
         self._placement = Placement.of(self.settings)
@@ -39,7 +39,8 @@ class Router:
         self._workers: dict[Remote, Worker] = {}
         self._reachable: list[Remote] = []
         self._attempts: dict[Worker, dict[Attempt, None]] = {}
-        self._places = 0
+        self._requests: dict[Attempt, Request] = {}  # An attempt is here until it ends.
+        self._capacity = 0
         self._ids = itertools.count()
 
     def heartbeat(self, workers: list[Worker]) -> None:
@@ -47,15 +48,15 @@ class Router:
         for worker in workers:
             if worker.answers and worker.state != "Loading":
                 if worker not in self._remotes:
-                    self._meet(worker)
+                    self._register(worker)
                 self._remotes[worker].hear(worker.status(), now)
             elif worker in self._remotes and now - self._remotes[worker].heard >= self.settings.peer_timeout:
                 self.lose(worker)
-        self._places = sum(gen.places for gen in self._placement.usable(self._reachable))
-        patience = self.settings.queue_timeout + (0 if self._places else self.settings.wake_timeout or 0)
-        while self._queue and now - self._queue[0].queued_at > patience:
-            self.close(self._queue[0], Code.OVERLOADED if self._places else Code.NO_WORKERS)
-        self._advance()
+        self._capacity = sum(gen.places for gen in self._placement.usable(self._reachable))
+        timeout = self.settings.queue_timeout + (0 if self._capacity else self.settings.wake_timeout or 0)
+        while self._queue and now - self._queue[0].queued_at > timeout:
+            self.close(self._queue[0], Code.OVERLOADED if self._capacity else Code.NO_WORKERS)
+        self._dispatch()
 
     def lose(self, worker: Worker) -> None:
         if not (remote := self._remotes.pop(worker, None)):
@@ -68,7 +69,9 @@ class Router:
 
     def submit(self, request: Request) -> None:
         now = self._clock.now
-        request.arrived_at = request.queued_at = request.last_token_at = now
+        request.arrived_at = now
+        request.queued_at = now
+        request.last_token_at = now
         request.hashes = BlockHashes(request.prompt)
         request.retries = Retries(self.settings.max_retries)
         self.in_flight[request] = None
@@ -77,13 +80,13 @@ class Router:
             self.close(request, Code.CONTEXT_LENGTH_EXCEEDED)
             return
         self.traffic.arrived(1, len(request.prompt), now)
-        if not self._places and self.settings.wake_timeout is None:
+        if not self._capacity and self.settings.wake_timeout is None:
             self.close(request, Code.NO_WORKERS)
-        elif len(self.in_flight) > self._places + self.settings.max_queued_requests:
+        elif len(self.in_flight) > self._capacity + self.settings.max_queued_requests:
             self.close(request, Code.OVERLOADED)
         else:
             self._queue.append(request)
-            self._advance()
+            self._dispatch()
 
     def close(self, request: Request, error: Code | None = None) -> None:
         """Ends a request in any state. With no error, it has finished or its client has left."""
@@ -102,20 +105,20 @@ class Router:
             sample = Sample(len(request.prompt), request.cached_tokens, request.max_tokens)
             self.traffic.served(sample, met, self._clock.now)
         request.on_end(request)
-        request.attempts = []  # they refer back to it, which would keep its tokens until a collection
 
-    def hear(self, said: Said, skipped: int) -> None:
-        for attempt, event in said:
+    def hear(self, events: LegEvents, skipped: int) -> None:
+        for attempt, event in events:
             if attempt.ended:
                 continue
+            request = self._requests[attempt]
             if isinstance(event, int):
-                self._take(attempt.request, event, skipped)
+                self._record_token(request, event, skipped)
             elif isinstance(event, wire.Token):
-                self._take(attempt.request, event.id, skipped)
-                self.close(attempt.request)
+                self._record_token(request, event.id, skipped)
+                self.close(request)
             elif isinstance(event, wire.Prefilled):
-                attempt.request.cached_tokens = min(event.cached_tokens, len(attempt.request.prompt))
-                attempt.request.retries.progress()
+                request.cached_tokens = min(event.cached_tokens, len(request.prompt))
+                request.retries.progress()
                 self._close_prefill(attempt)
             elif isinstance(event, wire.Failure | wire.Yielded):
                 self.end(attempt, event)
@@ -129,7 +132,7 @@ class Router:
         if attempt.ended:
             return
         attempt.ended = True
-        request = attempt.request
+        request = self._requests.pop(attempt)
         working = filter(None, attempt.pair) if attempt.prefill_is_open else [attempt.pair.gen]
         self._close_prefill(attempt)
         attempt.gen.send(attempt, "generate", attempt.gen.close_leg)
@@ -145,16 +148,16 @@ class Router:
             except RequestError as error:
                 self.close(request, error.code)
         if self._queue:
-            self._clock.after(0, self._advance)
+            self._clock.after(0, self._dispatch)
 
-    def _meet(self, worker: Worker) -> None:
+    def _register(self, worker: Worker) -> None:
         remote = Remote(worker.status(), readable=True)
         self._remotes[worker] = remote
         self._workers[remote] = worker
         self._reachable.append(remote)
         self._attempts[worker] = {}
 
-    def _take(self, request: Request, token: int, skipped: int) -> None:
+    def _record_token(self, request: Request, token: int, skipped: int) -> None:
         now = self._clock.now
         if request.output:
             self.gaps[round((now - request.last_token_at) / (1 + skipped), _GAP_DIGITS)] += 1 + skipped
@@ -171,9 +174,9 @@ class Router:
         if request in self.in_flight:
             request.queued_at = self._clock.now
             self._queue.appendleft(request)
-            self._advance()
+            self._dispatch()
 
-    def _advance(self) -> None:
+    def _dispatch(self) -> None:
         """There is one tenant, so the queue is in order of arrival."""
         while self._queue:
             workers = self.shortlist(self._reachable)
@@ -196,7 +199,10 @@ class Router:
         now = self._clock.now
         gen = self._workers[pair.gen]
         ctx = self._workers[pair.ctx] if pair.ctx else None
-        attempt = Attempt(str(next(self._ids)), request, need.tokens, pair, gen, ctx, now, bool(ctx))
+        attempt = Attempt(
+            str(next(self._ids)), need.tokens, pair, gen, ctx, began=now, prefill_is_open=bool(ctx)
+        )
+        self._requests[attempt] = request
         request.attempts.append(attempt)
         self.placements[(ctx or gen).role, gen.role] += 1
         self._placement.occupy(pair, need, 0, now)
@@ -205,8 +211,8 @@ class Router:
             self._attempts[ctx][attempt] = None
             ctx.send(attempt, "prefill", ctx.prefill)
         self._attempts[gen][attempt] = None
-        patience = max(1, request.queued_at + self.settings.queue_timeout - now)
-        gen.send(attempt, "generate", gen.generate, request.max_tokens - len(request.output), patience)
+        timeout = max(1, request.queued_at + self.settings.queue_timeout - now)
+        gen.send(attempt, "generate", gen.generate, request.max_tokens - len(request.output), timeout)
 
     def _close_prefill(self, attempt: Attempt) -> None:
         if attempt.prefill_is_open and attempt.ctx and attempt.pair.ctx:

@@ -1,30 +1,51 @@
-"""One incarnation of a simulated worker. This models its front: legs, subscriptions, leases and reads."""
+"""A `Worker` is one incarnation of a simulated worker. It models the front: legs, leases and reads."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
 
 from disagg_cli.simulator.clock import HOP_SECONDS, Clock
 from disagg_cli.simulator.engine import Engine
 from disagg_cli.simulator.machine import Machine
-from disagg_cli.simulator.requests import Attempt, Link
 from disagg_core import wire
 from disagg_core.errors import Code
 from disagg_core.spec import Role, Spec
 from disagg_core.worker_status import Capability, Identity, LoadedModel, State, WorkerStatus
+from disagg_router.workers.need import Pair
 from disagg_worker.scheduling.output import Event, Output, Unsubscribe
 from disagg_worker.scheduling.reads import Read
 from disagg_worker.scheduling.sequence import Generation, Prefill
 
-_WAITING_LOOK_SECONDS = 2  # how late the deadline of a request that waits for room may be noticed
+_WAITING_POLL_SECONDS = 2  # The deadline of a request that waits for room may be noticed this late.
 
-Said = list[tuple[Attempt, Event | int]]
+Link = Literal["generate", "prefill", "subscription"]
+"""An attempt has up to three connections: its two legs, and the subscription from GEN to CTX."""
+
+
+@dataclass(eq=False, slots=True)
+class Attempt:
+    """The router and both workers share this record of one attempt at a request."""
+
+    id: str
+    tokens: list[int]
+    pair: Pair
+    gen: "Worker"
+    ctx: "Worker | None"
+    began: float
+    prefill_is_open: bool
+    ended: bool = False
+    cut: Link | None = None
+    """A fault has made this connection lose its messages."""
+
+
+LegEvents = list[tuple[Attempt, Event | int]]
 
 
 class Listener(Protocol):
-    """The router's end of the legs."""
+    """A worker reports to the router's end of its legs through these methods."""
 
-    def hear(self, said: Said, skipped: int) -> None: ...
+    def hear(self, events: LegEvents, skipped: int) -> None: ...
 
     def prefill_ended(self, attempt: Attempt, failure: wire.Failure | None) -> None: ...
 
@@ -46,21 +67,21 @@ class Worker:
         self.state: State = "Loading"
         self.is_dead = False
         self.frozen_at: float | None = None
-        self.engine = Engine(name, machine, clock, self.receive, self._carry_out)
+        self.engine = Engine(name, machine, clock, self.receive, self._handle_output)
         self.full_seconds = 0.0
-        """For how long a request has waited here for want of room."""
+        """For this long in all, some request has waited here for room."""
         self.legs: dict[str, Attempt] = {}
         self.read_delays: list[float] = []
-        """Each holds up one of its next reads by this many seconds."""
+        """Each entry delays one of this worker's next reads by that many seconds."""
         self._scheduler = self.engine.scheduler
         self._spec = spec
         self._machine = machine
         self._clock = clock
         self._router = router
-        self._subscriptions: dict[str, Attempt] = {}  # on a GEN
-        self._leases: dict[str, Attempt] = {}  # on a CTX
-        self._unread: list[Callable[[], None]] = []  # what has come while it was frozen
-        self._stuck_reads: list[Callable[[], None]] = []  # other workers' reads from this frozen one
+        self._subscriptions: dict[str, Attempt] = {}  # Only a GEN has subscriptions.
+        self._leases: dict[str, Attempt] = {}  # Only a CTX has leases.
+        self._inbox: list[Callable[[], None]] = []  # These messages came while the worker was frozen.
+        self._stuck_reads: list[Callable[[], None]] = []  # These reads by GENs wait for this worker to thaw.
         self._link_is_free_at = 0.0
         self._turned_at = 0.0
         self._status = _first_status(name, incarnation, role, spec, machine)
@@ -81,7 +102,7 @@ class Worker:
     def receive(self, action: Callable[..., None], *arguments: Any) -> None:
         """All that happens on this worker goes through here, and is followed by a turn of its engine."""
         if self.frozen_at is not None:
-            self._unread.append(functools.partial(self.receive, action, *arguments))
+            self._inbox.append(functools.partial(self.receive, action, *arguments))
         elif not self.is_dead:
             action(*arguments)
             self.engine.turn()
@@ -96,7 +117,7 @@ class Worker:
     def tick(self) -> None:
         """This is called once for each heartbeat, for the deadlines that pass while nothing else happens."""
         self.full_seconds += wire.HEARTBEAT_SECONDS * self._status.full
-        is_due = self._clock.now - self._turned_at >= _WAITING_LOOK_SECONDS
+        is_due = self._clock.now - self._turned_at >= _WAITING_POLL_SECONDS
         if self._status.reads or (self._status.waiting and is_due):
             self.receive(lambda: None)
 
@@ -105,9 +126,9 @@ class Worker:
 
     def thaw(self) -> None:
         self.frozen_at = None
-        held = self._stuck_reads + self._unread
+        held = self._stuck_reads + self._inbox
         self._stuck_reads = []
-        self._unread = []
+        self._inbox = []
         for action in held:
             action()
 
@@ -115,7 +136,7 @@ class Worker:
         self.is_dead = True
         self.thaw()
 
-    # What the router sends
+    # The router sends these messages.
 
     def generate(self, attempt: Attempt, max_tokens: int, queue_timeout: float) -> None:
         targets = self._spec.targets_in_force
@@ -143,7 +164,7 @@ class Worker:
             self._refuse_gen(attempt)
         self._scheduler.remove(attempt.id)
 
-    # What a GEN sends to a CTX
+    # A GEN sends these messages to a CTX.
 
     def subscribe(self, attempt: Attempt, first_block: int) -> None:
         if attempt.id not in self.legs:
@@ -154,7 +175,7 @@ class Worker:
         self._scheduler.add(prefill, self._clock.now)
 
     def release(self, attempt: Attempt) -> None:
-        """A lease that was dropped has had its answer, which was no."""
+        """Confirms and ends a lease. If it was dropped earlier, GEN has already been refused."""
         if attempt.id in self._leases:
             attempt.gen.send(attempt, "subscription", attempt.gen.confirm)
             self.end_lease(attempt)
@@ -165,7 +186,7 @@ class Worker:
         if self.legs.pop(attempt.id, None) and attempt.cut != "prefill":
             self._clock.after(HOP_SECONDS, self._router.prefill_ended, attempt, failure)
 
-    # What a CTX sends to a GEN
+    # A CTX sends these messages to a GEN.
 
     def offer(self, attempt: Attempt, offer: wire.Offer) -> None:
         if attempt.id in self._subscriptions:
@@ -186,26 +207,28 @@ class Worker:
         if self._subscriptions.pop(attempt.id, None) and attempt.ctx:
             attempt.ctx.send(attempt, "subscription", attempt.ctx.end_lease)
 
-    def _carry_out(self, output: Output, skipped: int) -> None:
+    def _handle_output(self, output: Output, skipped: int) -> None:
         for read in output.reads:
             self._start_read(read)
-        said: Said = []
+        events: LegEvents = []
         for attempt_id, event in output.events:
             if not (attempt := self.legs.get(attempt_id)):
                 continue
-            if (type(event) is int or not self._tell_peer(attempt, event)) and attempt.cut != "generate":
-                said.append((attempt, event))
-        if said:
-            self._clock.after(HOP_SECONDS, self._router.hear, said, skipped)
+            if (
+                type(event) is int or not self._handle_transfer_event(attempt, event)
+            ) and attempt.cut != "generate":
+                events.append((attempt, event))
+        if events:
+            self._clock.after(HOP_SECONDS, self._router.hear, events, skipped)
 
-    def _tell_peer(self, attempt: Attempt, event: Event | int) -> bool:
-        """Says whether the event belongs to the transfer, and so is not for the router."""
+    def _handle_transfer_event(self, attempt: Attempt, event: Event | int) -> bool:
+        """Handles an event that belongs to the transfer, and returns False for one that is for the router."""
         ctx = attempt.ctx
         match event:
             case wire.Subscribe() if ctx:
                 self._subscriptions[attempt.id] = attempt
                 ctx.send(attempt, "subscription", ctx.subscribe, event.first_block)
-                if attempt.cut == "subscription":  # connecting has a deadline too
+                if attempt.cut == "subscription":  # Connecting has a deadline too.
                     timeout = self._spec.recovery.peer_timeout_seconds
                     self._clock.after(timeout, self.receive, self.lose_subscription, attempt)
             case wire.Release() if ctx:
@@ -222,7 +245,7 @@ class Worker:
         return True
 
     def _start_read(self, read: Read) -> None:
-        """A GEN's reads take turns on its link. Nothing can call one off."""
+        """A GEN's reads take turns on its link, and none can be cancelled."""
         source = self.legs[read.owner].ctx if read.owner else None
         assert source
         seconds = len(read.local) * self._machine.limits.block_size * self._machine.read_seconds_per_token

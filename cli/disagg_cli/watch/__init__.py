@@ -1,1 +1,1 @@
-"""`disagg status` and `disagg wait`, for a URL or a resource in the cluster."""
+"""`disagg status` and `disagg wait` watch a router's URL, or a resource in the cluster."""

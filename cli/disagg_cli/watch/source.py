@@ -1,4 +1,4 @@
-"""Where a deployment's state comes from: its router, or its resource."""
+"""A source reads a deployment's state from its router, or from its resource in the cluster."""
 
 import contextlib
 import re
@@ -23,10 +23,10 @@ _KIND_NAMES = ("disagg", KIND.lower(), PLURAL, f"{KIND.lower()}.{GROUP}", f"{PLU
 @dataclass(frozen=True)
 class Snapshot:
     phase: str
-    """Unreachable if nothing answered."""
+    """The phase is Unreachable if nothing answered."""
     message: str
     done: bool = False
-    """Ready or, for a job, Succeeded."""
+    """A deployment is done when it is Ready or, with `fillGate.once`, when it has Succeeded."""
     resource: Status | None = None
     router: RouterStatus | None = None
 
@@ -45,7 +45,7 @@ def open_source(
 
 @contextlib.asynccontextmanager
 async def _router(url: str) -> AsyncIterator[Source]:
-    async def look() -> Snapshot:
+    async def poll() -> Snapshot:
         if not (status := await fetch_status(session, url, RouterStatus, _ANSWER_SECONDS)):
             remedy = "Start one with `disagg up`, or give its URL or, on Kubernetes, the deployment's name."
             return Snapshot("Unreachable", f"No disagg router answers at {url}. {remedy}")
@@ -54,16 +54,16 @@ async def _router(url: str) -> AsyncIterator[Source]:
         return Snapshot(status.phase, problem or url, done, router=status)
 
     async with aiohttp.ClientSession() as session:
-        yield look
+        yield poll
 
 
 @contextlib.asynccontextmanager
 async def _resource(name: str, namespace: str | None, workers: bool) -> AsyncIterator[Source]:
-    from kubernetes.aio.config import ConfigException  # slow to import
+    from kubernetes.aio.config import ConfigException  # This import is slow.
 
     from disagg_operator.api import CALL_FAILED, Api, ApiError, connect, context_namespace
 
-    async def look() -> Snapshot:
+    async def poll() -> Snapshot:
         try:
             resource = await api.get(KIND, name)
         except CALL_FAILED as error:
@@ -73,8 +73,9 @@ async def _resource(name: str, namespace: str | None, workers: bool) -> AsyncIte
         if resource is None:
             remedy = f"`kubectl get disagg -A` lists all, and -n chooses the namespace. {_LOCAL_REMEDY}"
             fail(f"there is no {KIND} named {name} in the namespace {api.namespace}. {remedy}")
-        status, router = Status.model_validate(resource.get("status", {})), None
-        if workers:  # through the API server, which reaches the Service from anywhere
+        status = Status.model_validate(resource.get("status", {}))
+        router = None
+        if workers:  # The API server's proxy reaches the Service even from outside the cluster.
             with contextlib.suppress(*CALL_FAILED, ValidationError):
                 router = RouterStatus.model_validate(await api.get("Service", f"{name}:http/proxy/status"))
         if status.observed_generation != resource["metadata"]["generation"] or not status.condition:
@@ -84,10 +85,11 @@ async def _resource(name: str, namespace: str | None, workers: bool) -> AsyncIte
         return Snapshot(status.phase, status.condition.message or "", done, status, router)
 
     try:
-        client, namespace = await connect(), namespace or context_namespace()
+        client = await connect()
+        namespace = namespace or context_namespace()
     except ConfigException as error:
         problem = f"{name} is taken for a resource's name, and no cluster is configured ({error})."
         fail(f"{problem} {_LOCAL_REMEDY}")
     async with client:
         api = Api(client, namespace)
-        yield look
+        yield poll

@@ -1,4 +1,4 @@
-"""`disagg status`."""
+"""`disagg status` shows a deployment once, live or as JSON."""
 
 import asyncio
 import json
@@ -19,8 +19,8 @@ _COLOURS = {"Ready": "green", "Succeeded": "green", "Serving": "green", "Failed"
 async def show(
     target: str, namespace: str | None, console: Console, watch: bool | None, as_json: bool
 ) -> int:
-    async with open_source(target, namespace, workers=True) as look:
-        snapshot = await look()
+    async with open_source(target, namespace, workers=True) as poll:
+        snapshot = await poll()
         if as_json:
             parts = {"status": snapshot.resource, "router": snapshot.router}
             dumped = {name: part.model_dump(mode="json") for name, part in parts.items() if part}
@@ -31,16 +31,18 @@ async def show(
             with Live(view(snapshot), console=console, auto_refresh=False) as live:
                 while True:
                     await asyncio.sleep(0.5)
-                    live.update(view(await look()), refresh=True)
+                    live.update(view(await poll()), refresh=True)
         else:
             console.print(view(snapshot), soft_wrap=False, width=max(console.width, 100))
         return 1 if snapshot.phase == "Unreachable" else 0
 
 
 def view(snapshot: Snapshot) -> RenderableType:
-    resource, router = snapshot.resource, snapshot.router
+    resource = snapshot.resource
+    router = snapshot.router
     parts: list[RenderableType] = [Text.assemble(_state(snapshot.phase), f": {snapshot.message}")]
-    notes, result = [], router.gate_result if router else None
+    notes = []
+    result = router.gate_result if router else None
     if resource:
         counts = f"CTX {resource.ctx.summary}, GEN {resource.gen.summary}, router {resource.router.summary}"
         parts.append(Text(f"{counts}; {resource.restarts} restarts"))
@@ -56,9 +58,8 @@ def view(snapshot: Snapshot) -> RenderableType:
             Text(f"{router.in_flight} requests in flight, {router.queued} queued\n"),
             _workers(router.workers),
         ]
-        notes += [
-            worker.fault.about(worker.name) for worker in router.workers if worker.fault
-        ] + router.mismatches
+        notes += [worker.fault.about(worker.name) for worker in router.workers if worker.fault]
+        notes += router.mismatches
         notes += [warning.message for warning in advisories(router.workers)]
         if rate := transfer_rate(router.workers):
             parts.append(Text(f"KV is read at {rate / 1e6:.0f} MB/s."))
