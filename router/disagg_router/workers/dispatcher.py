@@ -1,8 +1,18 @@
-"""The bounded queue in front of the GEN workers' places.
+"""The dispatcher keeps the bounded queue in which choices wait for a place on a GEN worker.
 
-A request is admitted with all its choices, or refused. Each choice then waits for a place, in the fair
-queue's order, and gives it back when its attempt ends. The queue moves whenever a place is given back, and at
-every heartbeat, since that is how the router learns of room that other routers have left.
+A request is admitted with all its choices, or refused. The bound is the workers' places plus
+`maxQueuedRequests`. A full queue still admits a tenant that is within its share, so that one tenant cannot
+shut out the others.
+
+Each choice then waits in `place`. The fair queue decides whose turn it is, and `Placement` picks the workers.
+A choice that no worker can take now is passed over, so it does not block those behind it. A choice gives its
+place back when its attempt ends, and queues again if it needs another attempt.
+
+The queue moves whenever a choice joins it or a place is given back. It also moves at every heartbeat, since
+that is how the router learns of room that other routers have left.
+
+A wait fails after `queueTimeoutSeconds`. That clock starts again while a fill gate is closed or a first
+worker is being started, because each of those has a deadline of its own.
 """
 
 import asyncio

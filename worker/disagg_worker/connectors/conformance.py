@@ -1,4 +1,4 @@
-"""The tests that any connector must pass. Subclass `Conformance` in a pytest file, and write its `make`."""
+"""Every connector must pass these tests. Subclass `Conformance` in a pytest file, and write its `make`."""
 
 import hashlib
 import time
@@ -8,33 +8,37 @@ from collections.abc import Sequence
 
 from disagg_worker.connectors.interface import Access, Buffer, Connector, Load, Save
 
-_PATIENCE_SECONDS = 10
+_TIMEOUT_SECONDS = 10
 
 
 class Conformance(ABC):
     @abstractmethod
     def make(self) -> Connector:
-        """A connector with room for a few megabytes."""
+        """Returns a connector with room for a few megabytes."""
 
     def test_what_was_saved_is_found_and_loads_unchanged(self) -> None:
-        connector, keys = self.make(), _new_keys(5)
+        connector = self.make()
+        keys = _new_keys(5)
         assert connector.lookup(keys) == 0
         _save(connector, keys)
         assert connector.lookup(keys) == 5
         assert _load(connector, keys[1:]) == dict(enumerate(map(_block, keys[1:])))
 
     def test_a_lookup_stops_at_the_first_gap(self) -> None:
-        connector, keys = self.make(), _new_keys(4)
+        connector = self.make()
+        keys = _new_keys(4)
         _save(connector, [keys[0], keys[1], keys[3]])
         assert (connector.lookup(keys), connector.lookup(keys[2:]), connector.lookup([])) == (2, 0, 0)
 
     def test_a_block_that_has_gone_since_its_lookup_is_a_miss(self) -> None:
-        connector, keys = self.make(), _new_keys(2)
+        connector = self.make()
+        keys = _new_keys(2)
         _save(connector, keys[:1])
         assert _load(connector, keys) == {0: _block(keys[0])}
 
     def test_saving_again_changes_nothing(self) -> None:
-        connector, keys = self.make(), _new_keys(2)
+        connector = self.make()
+        keys = _new_keys(2)
         _save(connector, keys)
         _save(connector, keys)
         assert _load(connector, keys) == dict(enumerate(map(_block, keys)))
@@ -49,10 +53,13 @@ class Conformance(ABC):
         assert connector.poll() == []
 
     def test_an_abort_leaves_nothing_wrong_and_spares_other_requests(self) -> None:
-        connector, dropped, kept = self.make(), _new_keys(8), _new_keys(2)
-        shut = _access(dropped, {})
-        shut.open = False
-        aborted, bystander = Save("aborted", dropped, shut), Save("bystander", kept, _access(kept, {}))
+        connector = self.make()
+        dropped = _new_keys(8)
+        kept = _new_keys(2)
+        closed = _access(dropped, {})
+        closed.open = False
+        aborted = Save("aborted", dropped, closed)
+        bystander = Save("bystander", kept, _access(kept, {}))
         connector.start_save(aborted)
         connector.start_save(bystander)
         connector.abort("aborted")
@@ -77,19 +84,22 @@ def _access(keys: Sequence[str], written: dict[int, bytes]) -> Access:
 
 
 def _save(connector: Connector, keys: Sequence[str]) -> None:
-    connector.start_save(save := Save("saving", keys, _access(keys, {})))
+    save = Save("saving", keys, _access(keys, {}))
+    connector.start_save(save)
     _finish(connector, [save])
 
 
 def _load(connector: Connector, keys: Sequence[str]) -> dict[int, bytes]:
     written: dict[int, bytes] = {}
-    connector.start_load(load := Load("loading", keys, _access(keys, written)))
+    load = Load("loading", keys, _access(keys, written))
+    connector.start_load(load)
     _finish(connector, [load])
     return dict(written)
 
 
 def _finish(connector: Connector, transfers: Sequence[Load | Save]) -> None:
-    pending, deadline = set(transfers), time.monotonic() + _PATIENCE_SECONDS
+    pending = set(transfers)
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     while pending:
         assert time.monotonic() < deadline, f"poll did not report {len(pending)} transfers in time"
         for transfer, error in connector.poll():

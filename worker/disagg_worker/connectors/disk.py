@@ -1,4 +1,4 @@
-"""Blocks in a folder, which outlives the worker and which several workers can share.
+"""The disk connector keeps blocks in a folder, which outlives the worker and which workers can share.
 
 An entry is the file KEY.kv: a header, then the block. The checksum covers the key too, so an entry under
 another's name is a miss, as is one that is torn or corrupt. Its modification time is when it was last used.
@@ -24,10 +24,11 @@ from disagg_worker.connectors.store import Store
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-_HEADER = struct.Struct("<8sIQI")  # a mark, the format's version, the block's length and its CRC-32
+# The header has a magic string, the format's version, the block's length and a CRC-32.
+_HEADER = struct.Struct("<8sIQI")
 _SUFFIXES = (".kv", ".kv-part")
 _PAUSE_SECONDS = 30
-_SLACK = 16  # the folder is measured each time that one part in so many of its limit has been written
+_SLACK = 16  # The folder is measured again whenever 1/_SLACK of its limit has been written.
 
 
 class _Options(Options):
@@ -39,7 +40,8 @@ class Disk(Store):
     def __init__(self, options: Mapping[str, Any]) -> None:
         super().__init__()
         given = _Options.model_validate(options)
-        self._folder, self._limit = given.path.expanduser(), int(given.max_bytes)
+        self._folder = given.path.expanduser()
+        self._limit = int(given.max_bytes)
         if self._folder.is_file():
             raise ValueError(f"path must be a folder, and {self._folder} is a file.")
         self.warning: str | None = None
@@ -60,32 +62,33 @@ class Disk(Store):
             entry = memoryview(path.read_bytes())
         except OSError:
             return None
-        header, data = entry[: _HEADER.size], entry[_HEADER.size :]
-        sound = header == _header(key, data)
+        header = entry[: _HEADER.size]
+        data = entry[_HEADER.size :]
+        is_valid = header == _header(key, data)
         with contextlib.suppress(OSError):
-            if sound:
+            if is_valid:
                 os.utime(path)
             else:
-                path.unlink()  # or it would never be saved again
-        return data if sound else None
+                path.unlink()  # A corrupt entry that stayed would keep its block from being saved again.
+        return data if is_valid else None
 
     def put(self, key: str, data: bytes) -> None:
         size = _HEADER.size + len(data)
         if time.monotonic() < self._paused_until or size > self._limit:
             return
-        draft = self._folder / f"{uuid.uuid4().hex}.kv-part"
+        partial = self._folder / f"{uuid.uuid4().hex}.kv-part"
         try:
             if size > self._allowance:
                 self._make_room(max(size, self._limit // _SLACK))
-            with draft.open("wb") as file:
+            with partial.open("wb") as file:
                 file.writelines([_header(key, data), data])
-            draft.replace(self._path(key))
+            partial.replace(self._path(key))
             self._allowance -= size
             self.warning = None
         except OSError as error:
             self._pause(error)
             with contextlib.suppress(OSError):
-                draft.unlink()
+                partial.unlink()
 
     def _pause(self, error: OSError) -> None:
         log.warning("Saving KV to %s stops for %d s: %s", self._folder, _PAUSE_SECONDS, error.strerror)
@@ -97,7 +100,10 @@ class Disk(Store):
         return self._folder / f"{key}.kv"
 
     def _make_room(self, size: int) -> None:
-        """By the folder as it is, since other workers write to it too. Files that are not ours stay."""
+        """Evicts the least recently used entries.
+
+        It scans the folder, since other workers write there too.
+        """
         self._folder.mkdir(parents=True, exist_ok=True)
         entries = []
         for entry in os.scandir(self._folder):

@@ -1,4 +1,4 @@
-"""What a connector does, and the loads and saves that it is given.
+"""This module defines a connector, and the loads and saves that it is given.
 
 A connector never holds the pool's memory. Each block goes through `write` or `read`, which refuse once the
 engine has moved on, so an answer that comes late can harm no one.
@@ -13,17 +13,19 @@ Buffer = bytes | bytearray | memoryview
 
 
 class Access:
-    """The engine's side of a load or a save: a door to its blocks that can be shut from any thread."""
+    """A load or a save reaches the pool's blocks through this object, which any thread can close."""
 
     def __init__(self, get: Callable[[int], bytes], put: Callable[[int, Buffer], None]) -> None:
         self.open = True
         self.copied: set[int] = set()
         self.last_copy = 0.0
-        self._get, self._put, self._copying = get, put, threading.Lock()
+        self._get = get
+        self._put = put
+        self._copying = threading.Lock()
 
     @property
     def quiet(self) -> bool:
-        """Whether it is shut, and no copy is under way."""
+        """Returns whether access is closed and no copy is under way."""
         return not self.open and not self._copying.locked()
 
     def copy(self, index: int, data: Buffer | None) -> Buffer | None:
@@ -44,19 +46,19 @@ class _Transfer:
     def __init__(self, request: str, keys: Sequence[str], access: Access) -> None:
         self.request = request
         self.keys = tuple(keys)
-        """One for each block, in the prompt's order."""
+        """There is one key for each block, in the prompt's order."""
         self._access = access
 
 
 class Load(_Transfer):
     def write(self, index: int, data: Buffer) -> bool:
-        """Hands over the block of `keys[index]`. False if the load is no longer wanted."""
+        """Hands over the block of `keys[index]`. Returns False if the load is no longer wanted."""
         return self._access.copy(range(len(self.keys))[index], data) is not None
 
 
 class Save(_Transfer):
     def read(self, index: int) -> bytes | None:
-        """The block of `keys[index]`, or None if it can no longer be had."""
+        """Returns the block of `keys[index]`, or None if it is no longer available."""
         data = self._access.copy(range(len(self.keys))[index], None)
         return None if data is None else bytes(data)
 
@@ -68,7 +70,7 @@ class Finished(NamedTuple):
 
 
 class Connector(Protocol):
-    """Each rank has its own, and calls it from one thread. A call should return at once.
+    """Each rank has its own connector, and calls it from one thread. A call should return at once.
 
     It may have an attribute `warning`, a sentence on what it cannot do for now, which the status shows.
     """
@@ -76,14 +78,14 @@ class Connector(Protocol):
     def __init__(self, options: Mapping[str, Any]) -> None: ...
 
     def lookup(self, keys: Sequence[str]) -> int:
-        """How many of these it holds, from the first on."""
+        """Returns how many of the keys the connector holds, from the first to the first miss."""
 
     def start_load(self, load: Load) -> None: ...
 
     def start_save(self, save: Save) -> None: ...
 
     def poll(self) -> list[Finished]:
-        """What has finished since the last call."""
+        """Returns the loads and saves that have finished since the last call."""
 
     def abort(self, request: str) -> None:
         """No one waits for this request's loads and saves any more, and they need not be reported."""

@@ -1,4 +1,4 @@
-"""Blocks in host memory."""
+"""The memory connector keeps blocks in host memory, and evicts the least recently used."""
 
 import threading
 from collections import OrderedDict
@@ -18,7 +18,7 @@ class _Options(Options):
 class Memory(Store):
     def __init__(self, options: Mapping[str, Any]) -> None:
         super().__init__()
-        self._room: int = _Options.model_validate(options).max_bytes
+        self._free_bytes: int = _Options.model_validate(options).max_bytes
         self._blocks: OrderedDict[str, bytes] = OrderedDict()  # least recently used first
         self._lock = threading.Lock()
 
@@ -33,7 +33,9 @@ class Memory(Store):
 
     def put(self, key: str, data: bytes) -> None:
         with self._lock:
-            self._room += len(self._blocks.pop(key, b"")) - len(data)
+            replaced = self._blocks.pop(key, b"")
+            self._free_bytes += len(replaced) - len(data)
             self._blocks[key] = data
-            while self._room < 0:
-                self._room += len(self._blocks.popitem(last=False)[1])
+            while self._free_bytes < 0:
+                _, evicted = self._blocks.popitem(last=False)
+                self._free_bytes += len(evicted)

@@ -1,4 +1,4 @@
-"""What the built-in connectors' options share."""
+"""The built-in connectors parse their options with these types."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any
@@ -17,7 +17,7 @@ class Options(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _name_the_known_ones(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
+    def _reject_unknown(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
         known = [str(field.alias) for field in cls.model_fields.values()]
         if unknown := sorted(given.keys() - known):
             raise ValueError(f"{unknown[0]} is unknown. It takes {' and '.join(known)}")

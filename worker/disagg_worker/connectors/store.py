@@ -1,4 +1,4 @@
-"""A connector made of three blocking calls."""
+"""`Store` makes a connector out of three blocking calls: `has`, `get` and `put`."""
 
 import logging
 import queue
@@ -17,8 +17,10 @@ class Store(ABC):
     """Loads run on one thread and saves on another, so that a load never waits behind a save."""
 
     def __init__(self) -> None:
-        self._loading, self._saving = ThreadPoolExecutor(1, "loads"), ThreadPoolExecutor(1, "saves")
-        self._doubted: set[str] = set()  # the keys that came after a miss, in the last loads that had one
+        self._loading = ThreadPoolExecutor(1, "loads")
+        self._saving = ThreadPoolExecutor(1, "saves")
+        # These keys were at or after a miss in a load, so they are saved again even if `has` finds them.
+        self._doubted: set[str] = set()
         self._finished: queue.SimpleQueue[Finished] = queue.SimpleQueue()
 
     @abstractmethod
@@ -26,7 +28,7 @@ class Store(ABC):
 
     @abstractmethod
     def get(self, key: str) -> Buffer | None:
-        """None for a miss."""
+        """Returns the key's block, or None for a miss."""
 
     @abstractmethod
     def put(self, key: str, data: bytes) -> None: ...
@@ -60,10 +62,10 @@ class Store(ABC):
         return [self._finished.get() for _ in range(self._finished.qsize())]
 
     def abort(self, request: str) -> None:  # noqa: B027
-        """Nothing to do: its loads and saves stop at their next block, which is refused."""
+        """Does nothing, because the request's loads and saves stop when their next block is refused."""
 
     def _doubt(self, keys: Sequence[str]) -> None:
-        """An entry that is listed and cannot be read seldom comes alone, so these are all saved again."""
+        """Marks keys to be saved again, because one unreadable entry suggests that the next ones are too."""
         if len(self._doubted) > _MOST_DOUBTED:
             self._doubted.clear()
         self._doubted.update(keys)

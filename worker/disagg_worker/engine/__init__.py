@@ -1,1 +1,1 @@
-"""The engine processes, which wire the scheduler, the model, transfers and ranks together."""
+"""An engine process wires together the scheduler, the model, the transfers and the other ranks."""

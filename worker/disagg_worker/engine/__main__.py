@@ -1,4 +1,4 @@
-"""The engine process of one rank. Its front starts it with its `RankConfig`."""
+"""This is the engine process of one rank. A front or an agent starts it with a `RankConfig`."""
 
 import faulthandler
 import functools
@@ -38,7 +38,7 @@ def run(rank_config: RankConfig) -> NoReturn:
     process.begin(f"{settings.name}/{rank_config.rank}")
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
-    for number in (signal.SIGINT, signal.SIGTERM):  # the front drains, and then ends this process
+    for number in (signal.SIGINT, signal.SIGTERM):  # The front drains the worker, and then ends this process.
         signal.signal(number, signal.SIG_IGN)
     # llguidance recurses as deep as a grammar does. This is many times the stack that the router tries it on.
     threading.stack_size(_STACK_BYTES)
@@ -47,16 +47,17 @@ def run(rank_config: RankConfig) -> NoReturn:
         if not find_spec("torch"):
             problem = "This image has no torch. spec.image and the chart's workerImage take disagg-worker."
             raise WorkerError(Reason.INVALID_SPEC, problem)
-        import_engine()  # here, so that the front hears if it fails
+        import_engine()  # The import is inside the `try`, so that the front hears if it fails.
         from disagg_worker.engine.startup import start
 
         engine = start(settings, rank_config, channel)
-        gc.freeze()  # a full collection over torch's and transformers' objects would pause every stream
+        gc.freeze()  # A full collection over torch's and transformers' objects would pause every stream.
         engine.run()
     except WorkerError as error:
         channel.send(Fault(reason=error.reason, message=error.message))
     except Exception as error:
-        if type(error).__name__ == "RankLost":  # the front names the rank that went first, and ends this one
+        # The wait lets the front blame the rank that failed first, and end this one.
+        if type(error).__name__ == "RankLost":
             time.sleep(_BYSTANDER_SECONDS)
         log.exception("The engine failed.")
         out_of_memory = type(error).__name__ in ("OutOfMemoryError", "MemoryError")

@@ -1,4 +1,4 @@
-"""A rank's sockets: one to its front, and one to each rank that it leads or follows. All feed one inbox."""
+"""A rank has a socket to its front, and one to each rank that it leads or follows. All feed one inbox."""
 
 import contextlib
 import os
@@ -40,7 +40,7 @@ class Channel:
         self._inbox.put(None)
 
     def receive(self, timeout: float) -> list[Any]:
-        """All that has arrived, after sleeping up to `timeout` if nothing has."""
+        """Returns all that has arrived, after waiting up to `timeout` if nothing has."""
         items = []
         with contextlib.suppress(queue.Empty):
             items.append(self._inbox.get(timeout=timeout))
@@ -52,7 +52,7 @@ class Channel:
     ) -> socket.socket:
         def read() -> None:
             try:
-                with contextlib.suppress(OSError), end.makefile("rb") as stream:
+                with contextlib.suppress(OSError), connection.makefile("rb") as stream:
                     while len(header := stream.read(HEADER.size)) == HEADER.size:
                         [size] = HEADER.unpack(header)
                         if len(body := stream.read(size)) == size:
@@ -60,11 +60,11 @@ class Channel:
             finally:
                 on_end()
 
-        end = socket.socket(fileno=descriptor)
-        end.setblocking(True)
+        connection = socket.socket(fileno=descriptor)
+        connection.setblocking(True)
         threading.Thread(target=read, name="channel", daemon=True).start()
-        return end
+        return connection
 
 
 def _exit() -> None:
-    os._exit(0)  # the front has gone
+    os._exit(0)  # The front has gone.

@@ -1,4 +1,4 @@
-"""A process that has imported the engine, and forks a rank for each front that asks. `disagg up` runs one.
+"""The fork server imports the engine once, and forks a rank for each front that asks. `disagg up` runs one.
 
 The imports take most of a small model's start, and each rank would repeat them. Nothing here touches a GPU
 or starts torch's threads, so a fork is safe.
@@ -23,21 +23,21 @@ from disagg_core import process
 from disagg_worker.engine import __main__ as engine
 from disagg_worker.engine.messages import RankConfig
 
-_MOST_DESCRIPTORS = 128
+_MAX_DESCRIPTORS = 128
 
 
 def main() -> NoReturn:
     requests = socket.socket(fileno=int(sys.argv[1]))
     engine.import_engine()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while descriptors := socket.recv_fds(requests, 1, _MOST_DESCRIPTORS)[1]:
-        _fork(lambda: _watch_over_a_rank(requests, *descriptors))
+    while descriptors := socket.recv_fds(requests, 1, _MAX_DESCRIPTORS)[1]:
+        _fork(lambda: _supervise_rank(requests, *descriptors))
         for descriptor in descriptors:
             os.close(descriptor)
-    os._exit(0)  # the supervisor and all fronts have gone
+    os._exit(0)  # The supervisor and all fronts have gone.
 
 
-def _watch_over_a_rank(requests: socket.socket, front: int, *descriptors: int) -> None:
+def _supervise_rank(requests: socket.socket, front: int, *descriptors: int) -> None:
     requests.close()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     connection = socket.socket(fileno=front)
@@ -50,22 +50,23 @@ def _watch_over_a_rank(requests: socket.socket, front: int, *descriptors: int) -
     os.environ.update(environment)
     os.environ.update(process.child_environment({}))
 
-    def be_the_rank() -> None:
+    def run_rank() -> None:
         connection.close()
         engine.run(RankConfig.model_validate(config).with_descriptors(descriptors))
 
     def end_with_the_front() -> None:
         with contextlib.suppress(ConnectionError):
             connection.recv(1)
-        os._exit(0)  # the rank dies with its parent
+        os._exit(0)  # The rank dies with its parent, which is this process.
 
-    pid = _fork(be_the_rank)
+    pid = _fork(run_rank)
     for descriptor in descriptors:
         os.close(descriptor)
     threading.Thread(target=end_with_the_front, daemon=True).start()
     with contextlib.suppress(ConnectionError):
         connection.sendall(b"%d\n" % pid)
-        connection.sendall(b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+        _, status = os.waitpid(pid, 0)
+        connection.sendall(b"%d\n" % os.waitstatus_to_exitcode(status))
 
 
 def _fork(work: Callable[[], None]) -> int:

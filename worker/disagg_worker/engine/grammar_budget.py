@@ -1,4 +1,4 @@
-"""Keeping a grammar's cost its own.
+"""Each request has a CPU budget for its grammar, so that a slow grammar cannot hold up other requests.
 
 All the choices of a request share one account. Its jobs run one at a time, and each goes to the back of the
 threads' queue, so a request with 128 choices delays another by one mask and not by 128. After a slow job the
@@ -42,7 +42,8 @@ class Account:
         self.is_spent = False
         self._threads = {False: quick, True: slow}
         self._seconds_left: float = BUDGET_SECONDS
-        self._jobs: deque[tuple[Callable[[], Any], Future[Any]]] = deque()  # the first is on a thread
+        # The first job has been submitted to a thread.
+        self._jobs: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._lock = threading.Lock()
 
     def earn(self, tokens: int) -> None:
@@ -61,7 +62,7 @@ class Account:
                 self.is_spent |= self._seconds_left < 0
 
     def submit(self, job: Callable[[], T]) -> Future[T]:
-        """The job must look at `is_spent` first."""
+        """Queues a job, which must itself check `is_spent` before it does any work."""
         future: Future[T] = Future()
         with self._lock:
             self._jobs.append((job, future))
@@ -76,7 +77,7 @@ class Account:
             try:
                 with self.charging():
                     result = job()
-            except BaseException as error:  # a panic in llguidance is no Exception
+            except BaseException as error:  # A panic in llguidance is not an `Exception`.
                 future.set_exception(error)
             else:
                 future.set_result(result)

@@ -1,4 +1,4 @@
-"""Matchers, on llguidance. They are made off the engine loop, and a generation waits outside until then."""
+"""llguidance's matchers are made off the engine's loop. A request is scheduled only once it has one."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ from disagg_worker.engine.grammar_budget import OVER_BUDGET, Account, Accounts
 # A verbose error quotes the output.
 _LIMITS = LLParserLimits(max_items_in_row=MAX_PARSER_ITEMS, verbose_errors=False)
 _KEPT_GRAMMARS = 16
-_LARGE_GRAMMAR = 32 * 1024  # characters, which are slow to compile
+_LARGE_GRAMMAR = 32 * 1024  # A grammar of more characters than this is slow to compile.
 _LONGEST_ERROR = 500
 
 
@@ -38,18 +38,23 @@ class GuidedMatcher:
 
     def start_masks(self, drafts: list[int]) -> Future[list[bytes]]:
         masks = self._account.submit(lambda: self._masks(drafts))
-        masks.add_done_callback(lambda _: self._wake())  # in case its row has sat a step out
+        # The row may have sat out a step, so the loop must wake to schedule it.
+        masks.add_done_callback(lambda _: self._wake())
         return masks
 
     def _masks(self, drafts: list[int]) -> list[bytes]:
-        """llguidance lets go of the interpreter meanwhile."""
+        """Returns the next mask, and one after each draft that the grammar allows.
+
+        llguidance releases the GIL.
+        """
         if self._account.is_spent:
             return []
         matcher = self._matcher
         consumed = 0
         masks = [matcher.compute_bitmask()]
         for token in drafts:
-            if not masks[-1][token // 8] >> token % 8 & 1 or not matcher.consume_token(token):
+            is_allowed = (masks[-1][token // 8] >> (token % 8)) & 1
+            if not is_allowed or not matcher.consume_token(token):
                 break
             consumed += 1
             if matcher.is_stopped():
@@ -82,7 +87,8 @@ class Grammars:
         return len(self._pending)
 
     def warm_up(self) -> None:
-        with contextlib.suppress(Exception):  # only requests with a grammar are to fail for it
+        # If the tokenizer cannot be loaded, only requests with a grammar should fail.
+        with contextlib.suppress(Exception):
             self._tokenizer()
 
     def start(self, request: Generate) -> None:
@@ -90,9 +96,9 @@ class Grammars:
             request.response_id, starts_slow=len(request.grammar or "") > _LARGE_GRAMMAR
         )
         account.earn(request.resumed)
-        making = account.submit(lambda: self._make(request, account))
-        making.add_done_callback(lambda _: self._wake())
-        self._pending[request.attempt] = request, making
+        future = account.submit(lambda: self._make(request, account))
+        future.add_done_callback(lambda _: self._wake())
+        self._pending[request.attempt] = request, future
 
     def abandon(self, attempt: str) -> bool:
         if entry := self._pending.pop(attempt, None):
@@ -100,11 +106,12 @@ class Grammars:
         return entry is not None
 
     def poll(self) -> Iterator[tuple[Generate, GuidedMatcher | str]]:
-        """Each request with its matcher, or with why there is none."""
-        for attempt in [attempt for attempt, (_, making) in self._pending.items() if making.done()]:
-            request, making = self._pending.pop(attempt)
-            error = making.exception()
-            yield request, str(error)[:_LONGEST_ERROR] if error else making.result()
+        """Yields each request whose matcher is ready, or has failed, with the matcher or the error."""
+        ready = [attempt for attempt, (_, future) in self._pending.items() if future.done()]
+        for attempt in ready:
+            request, future = self._pending.pop(attempt)
+            error = future.exception()
+            yield request, str(error)[:_LONGEST_ERROR] if error else future.result()
 
     def _make(self, request: Generate, account: Account) -> GuidedMatcher:
         if account.is_spent:
@@ -116,17 +123,19 @@ class Grammars:
 
     def _compile(self, grammar: str) -> LLMatcher:
         matcher = LLMatcher(self._tokenizer(), grammar, log_level=0, limits=_LIMITS)
-        matcher.compute_bitmask()  # the first is the slowest, and copies share its work
+        # The first mask is the slowest to compute, and copies of the matcher share that work.
+        matcher.compute_bitmask()
         return _checked(matcher)
 
 
 class _PlainText:
-    """A tokenizer to which text that spells a special token is only text, as it is to a grammar."""
+    """This tokenizer treats text that spells a special token as plain text, as a grammar does."""
 
     bos_token_id = None
 
     def __init__(self, own: LLTokenizer, vocab_size: int) -> None:
-        self._own, self.eos_token_id = own, own.eos_token
+        self._own = own
+        self.eos_token_id = own.eos_token
         self.special_token_ids = [token for token in range(vocab_size) if own.is_special_token(token)]
         self.tokens = [own.decode_bytes([token]) for token in range(vocab_size)]
 
@@ -138,7 +147,7 @@ class _PlainText:
 def _load_tokenizer(tokenizer: Any, vocab_size: int, eos_tokens: list[int]) -> LLTokenizer:
     if tokenizer is None:
         raise GrammarError("the model has no tokenizer.json.")
-    size = max(vocab_size, len(tokenizer))  # a text model's tokenizer may end with tokens for images
+    size = max(vocab_size, len(tokenizer))  # A text model's tokenizer may end with tokens for images.
     own = LLTokenizer(tokenizer.backend_tokenizer.to_str(), size, eos_tokens or None, slices=[])
     return LLTokenizer(TokenizerWrapper(_PlainText(own, vocab_size)), eos_token=own.eos_tokens)
 

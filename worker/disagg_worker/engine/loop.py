@@ -1,6 +1,19 @@
-"""Rank 0's loop. It sleeps on its inbox, which commands, finished transfers and finished steps all wake.
+"""Rank 0's loop connects the scheduler, which does no I/O, to the front, the model and the other ranks.
 
-Steps run on other threads, so a command is obeyed at once, however long the running step is.
+The loop sleeps on one inbox, which commands, finished transfers, grammars and steps all wake. Each turn then:
+
+1. obeys the front's commands, and takes the other ranks' reports;
+2. gives the scheduler the transfers that have ended, and the requests whose grammars have compiled;
+3. lands the oldest step, if it has finished;
+4. admits the sequences that there is room for;
+5. starts or abandons the transfers that the scheduler asks for, and reports its events to the front;
+6. launches the sampling and the steps that can run next.
+
+Only this thread touches the scheduler, so the scheduler needs no locks. Steps, transfers and grammars run on
+other threads, so a command need not wait for the running step, however long that is.
+
+The loop turns at least once a heartbeat even when idle, and every turn sends a report with the age of the
+running step. From those reports the front's watchdog tells an idle engine from a stalled one.
 """
 
 import math
@@ -33,7 +46,7 @@ from disagg_worker.scheduling.scheduler import Scheduler
 from disagg_worker.scheduling.sequence import Generation, Matcher, Prefill
 from disagg_worker.transfer.interface import ConnectorCopy, Ended, RemoteRead
 
-_ACTIVITY_SECONDS = 0.05  # that the status may lag while nothing happens but tokens
+_ACTIVITY_SECONDS = 0.05  # The status may lag by this long while the only events are tokens.
 
 
 class Engine:
@@ -77,10 +90,10 @@ class Engine:
         if self._executor.has_result:
             self._pipeline.land()
         self._scheduler.admit(time.monotonic())
-        self._carry_out(self._scheduler.take_output())
+        self._dispatch(self._scheduler.take_output())
         self._pipeline.fill()
-        if output := self._scheduler.take_output():  # from a preemption
-            self._carry_out(output)
+        if output := self._scheduler.take_output():  # Planning a step may have preempted a sequence.
+            self._dispatch(output)
 
     def _obey(self, command: Command | RankReport, now: float) -> None:
         scheduler = self._scheduler
@@ -103,7 +116,8 @@ class Engine:
             case EndLease(attempt):
                 scheduler.remove(attempt, finished=True)
             case Abort(attempt):
-                self._activity.aborts += self._grammars.abandon(attempt) or scheduler.remove(attempt)
+                if self._grammars.abandon(attempt) or scheduler.remove(attempt):
+                    self._activity.aborts += 1
             case ArmGate() if self._gate:
                 self._gate.arm()
             case RankReport():
@@ -166,7 +180,7 @@ class Engine:
         if rank == 0:
             activity.kv_tokens_read += ended.blocks * limits.block_size
 
-    def _carry_out(self, output: Output) -> None:
+    def _dispatch(self, output: Output) -> None:
         for read in output.reads:
             job = RemoteRead(read.peer, read.pools, read.remote, read.local, read.group)
             self._ranks.order(Start(read.id, job))
@@ -181,9 +195,9 @@ class Engine:
 
     def _report(self, output: Output) -> None:
         now = time.monotonic()
-        only_streams = {type(event) for _, event in output.events} == {int}
+        only_tokens = {type(event) for _, event in output.events} == {int}
         activity = None
-        if not only_streams or now - self._activity_reported >= _ACTIVITY_SECONDS:
+        if not only_tokens or now - self._activity_reported >= _ACTIVITY_SECONDS:
             activity = self._current_activity()
             self._activity_reported = now
         self._channel.send(Report(output.events, activity, self._executor.step_seconds))

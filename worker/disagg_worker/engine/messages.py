@@ -1,4 +1,4 @@
-"""What a rank and its front or agent tell each other, over socket pairs that nothing else can reach."""
+"""A rank and its front or agent exchange these messages, over socket pairs that nothing else can reach."""
 
 import pickle
 import struct
@@ -16,16 +16,16 @@ WARMING_UP = "Warming up"
 
 
 class Rendezvous(Record):
-    """Where the ranks find each other, for the model's collectives."""
+    """The ranks find each other at this address, for the model's collectives."""
 
     host: str = "127.0.0.1"
     port: int = 0
     own_host: str = "127.0.0.1"
-    """The address at which the others reach this rank."""
+    """The other ranks reach this rank at this address."""
 
 
 class RankConfig(Record):
-    """What a rank is started with. `front`, `links` and `store` are descriptors."""
+    """A rank is started with this config. `front`, `links` and `store` are file descriptors."""
 
     rank: int
     incarnation: str
@@ -40,7 +40,7 @@ class RankConfig(Record):
         return [self.front, *self.links, *([self.store] if self.store else [])]
 
     def with_descriptors(self, descriptors: Sequence[int]) -> Self:
-        """They have other numbers in a process that has received them over a socket."""
+        """Returns a copy with the numbers that the descriptors have in a process that received them."""
         front, *links = descriptors
         store = links.pop() if self.store else None
         return self.model_copy(update={"front": front, "links": links, "store": store})
@@ -71,7 +71,7 @@ class Confirmed:
 class Unpaired:
     attempt: str
     problem: str
-    """Why no KV can be read from its CTX."""
+    """This says why no KV can be read from the attempt's CTX."""
 
 
 @dataclass(slots=True)
@@ -93,7 +93,7 @@ class ArmGate:
 class Loading:
     progress: Progress
     fault: Fault | None = None
-    """Why it has to try again."""
+    """This says why the rank has to try again."""
 
 
 @dataclass(slots=True)
@@ -127,26 +127,26 @@ class Report:
     activity: Activity | None
     """This is left out of most reports that have only tokens in mid-stream."""
     step_seconds: float
-    """How long the running step has taken so far, or 0 if there is none."""
+    """The running step has taken this long so far. The value is 0 if no step is running."""
 
 
 @dataclass(slots=True)
 class Turned:
-    """Another rank's loop has turned."""
+    """A rank other than 0 sends this to show that its loop is alive."""
 
     step_seconds: float
 
 
 @dataclass(slots=True)
 class Heartbeat:
-    """A thread of its own sends this, so that a rank which waits for others is told from a frozen one."""
+    """A separate thread sends this, so that the front can tell a rank that waits from a frozen one."""
 
     collectives: int
 
 
 @dataclass(slots=True)
 class Exited:
-    """The rank's parent says this for it."""
+    """The front or the agent makes this update when a rank's process has ended."""
 
     code: int
     out_of_memory: bool

@@ -1,4 +1,4 @@
-"""What rank 0 and the other ranks tell each other.
+"""Rank 0 sends orders to the other ranks, and they send reports back.
 
 These links may cross the network, so a frame holds only data: a byte for its kind, and then JSON.
 """
@@ -18,7 +18,7 @@ from disagg_worker.transfer.interface import ConnectorCopy, Ended, RemoteRead
 
 @dataclass(frozen=True)
 class Sample:
-    """Only rank 0 draws, so the others need no logits processors."""
+    """Only rank 0 samples tokens, so this order carries no logits processors."""
 
 
 class Start(NamedTuple):
@@ -39,7 +39,7 @@ class RankReport(NamedTuple):
 
 Order = Plan | Sample | Start | Abandon
 
-_PackedInts = tuple[list[int], str]  # the shape, and the numbers in base64
+_PackedInts = tuple[list[int], str]  # An array is packed as its shape, and its numbers in base64.
 
 
 class _PackedPlan(NamedTuple):

@@ -1,4 +1,4 @@
-"""Keeping the device busy: step N+1 is planned and launched while step N runs.
+"""The pipeline keeps the device busy: step N+1 is planned and launched while step N runs.
 
     forward N │ sample N │ forward N+1 │ sample N+1 │ forward N+2      the runner's thread
                          └ land N, then launch "sample N+1" and "forward N+2"      the engine's
@@ -16,12 +16,12 @@ from disagg_worker.scheduling.cost_fit import CostFit
 from disagg_worker.scheduling.limits import STEPS_IN_FLIGHT
 from disagg_worker.scheduling.scheduler import Scheduler
 
-_MASK_GRACE_SECONDS = 0.005  # that an idle device waits for masks, before their rows sit out
-_LOOK_SECONDS = 0.001
+_MASK_GRACE_SECONDS = 0.005  # An idle device waits this long for masks, and then their rows sit out the step.
+_POLL_SECONDS = 0.001
 
 
 class Launcher(Protocol):
-    """Launches on one executor, or on every rank's."""
+    """A launcher starts work on one executor, or on every rank's."""
 
     def launch(self, plan: Plan) -> None: ...
 
@@ -45,7 +45,10 @@ class Pipeline:
         while True:
             if executor.awaits_sampling and executor.in_flight == 1:
                 self._sample()
-            if executor.in_flight == STEPS_IN_FLIGHT or not (plan := self._scheduler.plan(time.monotonic())):
+            if executor.in_flight == STEPS_IN_FLIGHT:
+                return
+            plan = self._scheduler.plan(time.monotonic())
+            if not plan:
                 return
             self._launcher.launch(plan)
 
@@ -68,5 +71,5 @@ class Pipeline:
     def _await_masks(self, masks: list[Future[list[bytes]]]) -> None:
         unfinished = set(masks)
         while unfinished and not self._executor.has_logits():
-            unfinished = wait(unfinished, _LOOK_SECONDS).not_done
+            unfinished = wait(unfinished, _POLL_SECONDS).not_done
         wait(unfinished, _MASK_GRACE_SECONDS)

@@ -1,4 +1,4 @@
-"""Finding a connector by its entry point, and making it."""
+"""A connector is found by its entry point, and made from the spec's options."""
 
 from importlib.metadata import entry_points
 
@@ -10,7 +10,8 @@ from disagg_worker.connectors import Connector
 
 
 def make_connector(wanted: spec.Connector, role: spec.Role) -> Connector:
-    field, installed = f"spec.{role}.kvCache.connector", entry_points(group="disagg.connectors")
+    field = f"spec.{role}.kvCache.connector"
+    installed = entry_points(group="disagg.connectors")
     if wanted.name not in installed.names:
         names = ", ".join(sorted(installed.names))
         problem = f"{field}.name: no connector {wanted.name} is installed, only {names}."
@@ -25,7 +26,7 @@ def make_connector(wanted: spec.Connector, role: spec.Role) -> Connector:
         )
         raise WorkerError(Reason.INVALID_SPEC, " ".join(problems)) from None
     except Exception as error:
-        # Its store may be only down, so a ValueError alone is taken for what no restart can cure.
+        # The connector's store may only be down, so only a ValueError counts as incurable.
         reason = Reason.INVALID_SPEC if isinstance(error, ValueError) else Reason.CRASHED
         raise WorkerError(reason, f"{field}: {wanted.name} could not start: {error!s:.500}") from error
     return connector

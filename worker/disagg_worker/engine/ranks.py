@@ -1,4 +1,4 @@
-"""A worker's ranks. Rank 0 decides, and the others carry out its orders in turn.
+"""Rank 0 of a worker decides, and the other ranks carry out its orders in turn.
 
 Only the model uses collectives. Orders, and reports of transfers, go over sockets that wait for no one, so
 nothing that happens to a request, a peer or a connector can make a rank miss one.
@@ -23,7 +23,7 @@ _SILENT_SECONDS = 1
 
 @dataclass
 class Rank:
-    """What each rank has of its own."""
+    """Each rank has its own executor, NIXL reads and connector guard."""
 
     number: int
     executor: Executor
@@ -53,7 +53,7 @@ class Rank:
 
 
 class Leader:
-    """Stands for all ranks, to rank 0's engine."""
+    """Rank 0's engine gives orders to all ranks, and gets their reports, through the leader."""
 
     def __init__(self, own: Rank, channel: Channel) -> None:
         self.own = own
@@ -92,14 +92,14 @@ class Follower:
 
     def run(self) -> NoReturn:
         executor = self.own.executor
-        last_word = 0.0
+        last_report = 0.0
         while True:
             for order in self.channel.receive(HEARTBEAT_SECONDS):
                 self.own.obey(order)
             while executor.has_result:
                 executor.result()
             report = self.own.report()
-            if report.ended or time.monotonic() - last_word >= HEARTBEAT_SECONDS:
+            if report.ended or time.monotonic() - last_report >= HEARTBEAT_SECONDS:
                 self.channel.tell_ranks(report)
                 self.channel.send(Turned(executor.step_seconds))
-                last_word = time.monotonic()
+                last_report = time.monotonic()

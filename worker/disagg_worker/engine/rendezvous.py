@@ -1,4 +1,4 @@
-"""How a rank finds the others, for the model's collectives."""
+"""A rank joins the others' process group here, for the model's collectives."""
 
 import os
 import threading
@@ -14,7 +14,7 @@ from disagg_worker.engine.channel import Channel
 from disagg_worker.engine.messages import Heartbeat, RankConfig
 from disagg_worker.model.shard import Shard
 
-_NO_TIMEOUT = timedelta(days=20)  # the front keeps the deadlines, and a download has none
+_NO_TIMEOUT = timedelta(days=20)  # The front keeps the deadlines, and a download has none.
 
 
 def join(rank_config: RankConfig, ranks: int, device: torch.device, channel: Channel) -> Shard:
@@ -27,12 +27,12 @@ def join(rank_config: RankConfig, ranks: int, device: torch.device, channel: Cha
 
     if ranks > 1:
         threading.Thread(target=beat, name="heartbeat", daemon=True).start()
-        meeting = rank_config.rendezvous
+        rendezvous = rank_config.rendezvous
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault(variable, _interface_with(meeting.own_host))
+            os.environ.setdefault(variable, _interface_with(rendezvous.own_host))
         store = dist.TCPStore(  # type: ignore[attr-defined]
-            meeting.host,
-            meeting.port,
+            rendezvous.host,
+            rendezvous.port,
             ranks,
             rank_config.rank == 0,
             _NO_TIMEOUT,

@@ -1,4 +1,4 @@
-"""How large a step and a pool this rank has memory for."""
+"""This module sizes a rank's steps and KV pools to fit its memory."""
 
 import dataclasses
 import gc
@@ -25,7 +25,8 @@ def sized_runner(settings: WorkerSettings, model: Transformer, device: Device) -
     block_size = settings.block_size
     rows = settings.max_batch_size
     tokens = settings.max_batch_tokens or (8192 if device.is_gpu else 512)
-    drafts = 0 if model.config.recurrence else settings.speculative_tokens  # state cannot take one back
+    # Recurrent state cannot be rolled back after a rejected draft.
+    drafts = 0 if model.config.recurrence else settings.speculative_tokens
     samples = min(tokens, rows * (1 + drafts)) if settings.decodes else 0
     captures = device.is_gpu and model.backend.name == "triton"
 
@@ -68,14 +69,15 @@ def sized_runner(settings: WorkerSettings, model: Transformer, device: Device) -
 
 
 def _spare_after_trial(make_runner: Callable[[], Runner], device: Device, tokens: int, samples: int) -> int:
-    """A runner with no pool compiles the kernels. On a GPU it also takes all else that the real one will.
+    """Returns the memory left after a trial runner with no pool has compiled the kernels.
 
-    That is the graphs, the largest step and the most draws, which stay in torch's cache while it is measured.
+    On a GPU the trial also allocates all else that the real runner will: the graphs, the largest step and
+    the most samples. These stay in torch's cache while the memory is measured.
     """
     if not device.is_gpu:
         warm_up(make_runner(), min(tokens, 2), min(samples, 1))
         return device.spare_bytes()
-    torch.cuda.empty_cache()  # of what loading the weights took
+    torch.cuda.empty_cache()  # This frees the memory that was used to load the weights.
     trial = make_runner()
     warm_up(trial, tokens, samples)
     spare_bytes = device.spare_bytes()

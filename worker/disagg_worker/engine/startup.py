@@ -1,4 +1,4 @@
-"""From settings to an engine that is warm and ready to serve."""
+"""This module turns a worker's settings into an engine that is warm and ready to serve."""
 
 import dataclasses
 import os
@@ -47,7 +47,7 @@ from disagg_worker.transfer.transport import silence_variables
 
 T = TypeVar("T")
 _LONGEST_HUB_PAUSE_SECONDS = 32
-_TIMED_FRACTION = 4  # the longest timed step is this many times shorter than the longest step
+_TIMED_FRACTION = 4  # The longest timed step is this many times shorter than the longest step.
 
 
 def start(settings: WorkerSettings, rank_config: RankConfig, channel: Channel) -> Engine | Follower:
@@ -92,11 +92,11 @@ def start(settings: WorkerSettings, rank_config: RankConfig, channel: Channel) -
         float8_kv=settings.model.kv_dtype == "float8",
     )
     if backend.name == "native":
-        torch.set_num_threads(1)  # torch's idle threads spin, on the cores of the kernels' own
+        torch.set_num_threads(1)  # torch's idle threads would spin on the cores that the native kernels use.
     report(WARMING_UP)
     runner, limits = sized_runner(settings, model, device)
     fit = CostFit()
-    if settings.borrows:  # the router must know its costs before it has served anything
+    if settings.borrows:  # The router must know this worker's costs before the worker has served anything.
         report("Timing steps")
         for work, seconds in timed_steps(runner, -(-limits.max_batch_tokens // _TIMED_FRACTION)):
             fit.observe(work, seconds)
@@ -104,10 +104,11 @@ def start(settings: WorkerSettings, rank_config: RankConfig, channel: Channel) -
     pool = None
     transport = Transport()
     if settings.transfers:
-        from disagg_worker.transfer.nixl_reads import NixlReads  # Linux only
+        from disagg_worker.transfer.nixl_reads import NixlReads  # NIXL exists only on Linux.
 
         os.environ.update(silence_variables(os.environ, settings.peer_timeout))
-        own.reads = reads = NixlReads(rank_config.incarnation, rank, runner.caches, channel.wake)
+        reads = NixlReads(rank_config.incarnation, rank, runner.caches, channel.wake)
+        own.reads = reads
         pool = reads.pool
         transport = reads.transport
     if connector:
@@ -133,7 +134,7 @@ def start(settings: WorkerSettings, rank_config: RankConfig, channel: Channel) -
     )
     connector_name = wanted.name if wanted else None
     engine = Engine(channel, scheduler, leader, grammars, fingerprint, connector_name, gate, suppressed, fit)
-    engine.turn(0)  # its report has the size of the pool
+    engine.turn(0)  # This turn's report tells the front the size of the pool.
     token_bytes = model.groups[MAIN].kv.block_bytes(limits.block_size) * settings.ranks // limits.block_size
     channel.send(
         Loaded(
@@ -151,7 +152,7 @@ def start(settings: WorkerSettings, rank_config: RankConfig, channel: Channel) -
 
 
 def _check_same_dtype(shard: Shard, dtype: torch.dtype, device: Device) -> None:
-    """`auto` goes by the hardware, and a collective would add up the bytes of two types all the same."""
+    """`auto` chooses by the hardware, and a collective would add up two different dtypes without an error."""
     own = zlib.crc32(str(dtype).encode())
     if shard.least(own, device.torch_device) != -shard.least(-own, device.torch_device):
         problem = (
@@ -207,7 +208,7 @@ def _scheduler(settings: WorkerSettings, incarnation: str, limits: Limits) -> tu
 
 
 def _from_hub(fetch: Callable[[], T], channel: Channel) -> T:
-    """Waits out a hub that is down or refuses the token, and says so meanwhile."""
+    """Retries while the hub is down or refuses the token, and reports the fault meanwhile."""
     pause = 1
     while True:
         try:
@@ -236,10 +237,10 @@ def _weights(
         lambda: files.weight_files(settings.model, folder, lambda progress: channel.send(Loading(progress))),
         channel,
     )
-    patient = dataclasses.replace(
+    retrying = dataclasses.replace(
         found, download=lambda path: _from_hub(lambda: found.download(path), channel)
     )
-    weights = StoredWeights(patient, dtype, device.torch_device)
+    weights = StoredWeights(retrying, dtype, device.torch_device)
     if hashes:
         weights.start_hashing()
     return weights

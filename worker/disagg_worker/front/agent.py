@@ -1,4 +1,4 @@
-"""What runs the ranks in each pod of a group but the first. It decides nothing.
+"""The agent runs the ranks in each pod of a group but the first. It decides nothing.
 
 It passes its ranks' updates to the front, obeys the front, and answers the kubelet's probes. If it loses the
 front, it kills its ranks and waits for the next one, so a group forms again even while the operator is down.
@@ -43,7 +43,7 @@ class Agent:
         """Returns None once the worker has drained after a SIGTERM, or else why it has given up."""
         application = web.Application()
         application.router.add_get("/live", self._empty)
-        application.router.add_get("/metrics", self._empty)  # the front has those of all ranks
+        application.router.add_get("/metrics", self._empty)  # The front reports the metrics of all ranks.
         application.router.add_get("/ready", self._ready)
         async with listening(self._settings, application, application):
             following = asyncio.create_task(self._follow_each_front())
@@ -62,22 +62,23 @@ class Agent:
 
     async def _follow_each_front(self) -> str | None:
         settings = self._settings
-        said = None
-        unreached = ProgressDeadline(settings.join_timeout, time.monotonic())
+        logged_problem = None
+        deadline = ProgressDeadline(settings.join_timeout, time.monotonic())
         async with aiohttp.ClientSession(headers=self._headers) as session:
             while not self._is_leaving:
                 try:
                     await self._follow(session)
-                    unreached.progress(time.monotonic())
+                    deadline.progress(time.monotonic())
                 except (OSError, http.client.HTTPException, aiohttp.ClientError) as error:
-                    if (problem := str(error)) != said:
+                    if (problem := str(error)) != logged_problem:
                         log.info("Waiting for %s: %s", settings.front_url, problem)
-                        said = problem
-                    if isinstance(error, ConnectionRefusedError):  # the network works, and the front may come
-                        unreached.progress(time.monotonic())
-                    if unreached.expired(time.monotonic()):
+                        logged_problem = problem
+                    # A refusal shows that the network works, so the front may still start.
+                    if isinstance(error, ConnectionRefusedError):
+                        deadline.progress(time.monotonic())
+                    if deadline.expired(time.monotonic()):
                         return (
-                            f"It could not reach {settings.front_url} for {unreached.timeout:g} s: {problem}"
+                            f"It could not reach {settings.front_url} for {deadline.timeout:g} s: {problem}"
                         )
                 await asyncio.sleep(_RETRY_SECONDS)
         return None
@@ -92,7 +93,7 @@ class Agent:
             async with asyncio.timeout(settings.peer_timeout):
                 front = await session.ws_connect(
                     self._url(group_wire.AGENT_ROUTE),
-                    # Before this, a frozen front has failed its liveness probe.
+                    # A frozen front fails its liveness probe before this heartbeat times out.
                     heartbeat=ping_interval(settings.stall_timeout + settings.peer_timeout),
                     timeout=aiohttp.ClientWSTimeout(ws_close=0.1),
                 )
@@ -100,7 +101,7 @@ class Agent:
                 await self._obey(front, links)
 
     def _open_link(self, rank: int) -> socket.socket:
-        """No plan comes before this rank has started, so reading the answer takes none with it."""
+        """No plan arrives before this rank has started, so reading the HTTP response cannot swallow one."""
         url = self._url(group_wire.LINK_ROUTE).update_query(rank=rank)
         connection = http.client.HTTPConnection(url.host or "", url.port, self._settings.peer_timeout)
         with contextlib.closing(connection):
@@ -124,7 +125,7 @@ class Agent:
                     case Begin(incarnation, store_port):
                         self._has_begun = True
                         await engine.follow(incarnation, store_port, links)
-                        tasks += [asyncio.create_task(self._pass_on(engine, rank)) for rank in links]
+                        tasks += [asyncio.create_task(self._forward_updates(engine, rank)) for rank in links]
                         log.info("Joined %s, with the ranks %s.", self._settings.pod_name(0), list(links))
                     case Readiness(ready):
                         self._is_ready = ready
@@ -133,12 +134,13 @@ class Agent:
                     case "kill":
                         engine.kill()
         finally:
-            self._has_begun = self._is_ready = False
+            self._has_begun = False
+            self._is_ready = False
             for task in tasks:
                 task.cancel()
             await engine.end()
 
-    async def _pass_on(self, engine: EngineProcesses, rank: int) -> None:
+    async def _forward_updates(self, engine: EngineProcesses, rank: int) -> None:
         async for update in engine.updates(rank):
             self._outbox.put_nowait(group_wire.FromRank(rank, cast(FollowerUpdate, update)))
 

@@ -1,4 +1,4 @@
-"""The CTX workers that this GEN cannot reach, though a router may. Routers pair it with none of them."""
+"""A GEN lists the CTX workers that it cannot reach, so that routers do not pair it with them."""
 
 import asyncio
 import contextlib
@@ -8,7 +8,8 @@ import aiohttp
 from disagg_core.wire import Peer
 
 _PROBE_SECONDS = 1
-_FORGET_SECONDS = 300  # by then that CTX has most likely gone. If not, the next attempt finds out again.
+# After this long the CTX has most likely gone. If it has not, the next attempt lists it again.
+_FORGET_SECONDS = 300
 
 
 class UnreachableContexts:
@@ -20,7 +21,7 @@ class UnreachableContexts:
         return list(self._probes)
 
     def add(self, ctx: Peer, session: aiohttp.ClientSession) -> None:
-        """It is listed until something answers at its address."""
+        """Lists the CTX until something answers at its address, or `_FORGET_SECONDS` have passed."""
         if ctx.incarnation not in self._probes:
             self._probes[ctx.incarnation] = asyncio.create_task(self._probe(ctx, session))
 

@@ -1,4 +1,4 @@
-"""The processes of one pod's ranks, as their front or agent holds them."""
+"""A front or an agent starts, hears from and kills the processes of its pod's ranks through this module."""
 
 import asyncio
 import contextlib
@@ -33,30 +33,33 @@ class EngineProcesses:
         return [rank.child.pid for rank in self._ranks.values()]
 
     async def lead(self, incarnation: str, count: int, remote: Sequence[socket.socket] = ()) -> Rendezvous:
-        """Starts ranks from 0. `remote` has a link to each rank in another pod, which rank 0 takes over."""
+        """Starts `count` ranks from 0. Rank 0 takes over `remote`, the links to the ranks in other pods."""
         with contextlib.ExitStack() as inherited:
-            pairs = [[*map(inherited.enter_context, socket.socketpair())] for _ in range(1, count)]
-            links = [*(pair[0] for pair in pairs), *map(inherited.enter_context, remote)]
+            pairs = [list(map(inherited.enter_context, socket.socketpair())) for _ in range(1, count)]
+            links = [pair[0] for pair in pairs]
+            links += map(inherited.enter_context, remote)
             host = remote[0].getsockname()[0] if remote else "127.0.0.1"
             family = remote[0].family if remote else socket.AF_INET
             store = inherited.enter_context(socket.create_server((host, 0), family=family)) if links else None
-            meeting = Rendezvous(host=host, port=store.getsockname()[1] if store else 0, own_host=host)
-            await self._start(0, incarnation, meeting, links, store)
+            rendezvous = Rendezvous(host=host, port=store.getsockname()[1] if store else 0, own_host=host)
+            await self._start(0, incarnation, rendezvous, links, store)
             for rank, pair in enumerate(pairs, 1):
-                await self._start(rank, incarnation, meeting, [pair[1]])
-        return meeting
+                await self._start(rank, incarnation, rendezvous, [pair[1]])
+        return rendezvous
 
     async def follow(self, incarnation: str, store_port: int, links: dict[int, socket.socket]) -> None:
         """Starts a rank for each link to rank 0."""
         for rank, link in links.items():
-            meeting = Rendezvous(host=link.getpeername()[0], port=store_port, own_host=link.getsockname()[0])
-            await self._start(rank, incarnation, meeting, [link])
+            rendezvous = Rendezvous(
+                host=link.getpeername()[0], port=store_port, own_host=link.getsockname()[0]
+            )
+            await self._start(rank, incarnation, rendezvous, [link])
 
     async def _start(
         self,
         rank: int,
         incarnation: str,
-        meeting: Rendezvous,
+        rendezvous: Rendezvous,
         links: list[socket.socket],
         store: socket.socket | None = None,
     ) -> None:
@@ -68,7 +71,7 @@ class EngineProcesses:
                 front=theirs.fileno(),
                 links=[link.fileno() for link in links],
                 store=store.fileno() if store else None,
-                rendezvous=meeting,
+                rendezvous=rendezvous,
             )
             child = await ForkedRank.start(rank_config) or await asyncio.create_subprocess_exec(
                 *process.module_command("disagg_worker.engine"),
@@ -76,24 +79,27 @@ class EngineProcesses:
                 pass_fds=rank_config.descriptors,
                 env=process.child_environment(process.huge_pages()),
             )
-        self._ranks[rank] = _Rank(child, *await asyncio.open_connection(sock=ours))
+        reader, writer = await asyncio.open_connection(sock=ours)
+        self._ranks[rank] = _Rank(child, reader, writer)
 
     def send(self, command: Command) -> None:
-        if not (writer := self._ranks[0].writer).is_closing():
+        writer = self._ranks[0].writer
+        if not writer.is_closing():
             writer.write(frame(command))
 
     async def updates(self, rank: int) -> AsyncIterator[Update]:
-        """The last one says how the rank has exited."""
+        """Yields a rank's updates, the last of which says how the rank exited."""
         child, reader, writer = self._ranks[rank]
         earlier_kills = oom_kills()
         with contextlib.closing(writer), contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
             while True:
                 header = await reader.readexactly(HEADER.size)
-                yield pickle.loads(await reader.readexactly(*HEADER.unpack(header)))
+                [size] = HEADER.unpack(header)
+                yield pickle.loads(await reader.readexactly(size))
         yield Exited(await child.wait(), out_of_memory=oom_kills() > earlier_kills)
 
     async def dump_stacks(self) -> None:
-        """To the worker's log, a rank at a time. A stopped process has to run again for that."""
+        """Dumps each rank's stacks to the worker's log. A stopped process is resumed so that it can do so."""
         for rank in self._ranks.values():
             _signal_main_thread(rank, signal.SIGUSR1)
             _signal(rank, signal.SIGCONT)
@@ -116,7 +122,7 @@ def _signal(rank: _Rank, number: int) -> None:
 
 
 def _signal_main_thread(rank: _Rank, number: int) -> None:
-    """Any thread of a stopped process may take a signal, and would read the loop's stack as it changes."""
+    """Signals the main thread, because another would read the loop's stack while it changes."""
     if sys.platform == "linux":
         ctypes.CDLL(None).tgkill(rank.child.pid, rank.child.pid, number)
     else:

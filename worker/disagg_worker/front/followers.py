@@ -1,4 +1,4 @@
-"""The other pods of a worker, as the front in its first pod holds them.
+"""The front, in a worker's first pod, holds the connections to the worker's other pods, its followers.
 
 A follower's agent opens a link for each of its ranks, and then a WebSocket for itself. Once every agent has
 come, the group is formed: rank 0 takes the links over, and no further connection is accepted. From then on,
@@ -30,18 +30,18 @@ _UPGRADED = "\r\n".join(
 class Followers:
     def __init__(self, settings: WorkerSettings) -> None:
         self.formed: asyncio.Future[list[socket.socket]] = asyncio.Future()
-        """Its result has a link to each of the followers' ranks, in their order."""
-        self.news: asyncio.Queue[FromAgent | Fault] = asyncio.Queue()
-        """A fault is the loss of a pod."""
+        """The result is a link to each of the followers' ranks, in rank order."""
+        self.inbox: asyncio.Queue[FromAgent | Fault] = asyncio.Queue()
+        """This queue has the agents' messages, and a `Fault` for each pod that is lost."""
         self._settings = settings
         self._links: dict[int, socket.socket] = {}  # by rank
         self._outboxes: dict[int, asyncio.Queue[ToAgent]] = {}  # by node
         self._is_ready = False
-        self._form_if_whole()
+        self._form_if_complete()
 
     @property
     def missing(self) -> list[str]:
-        """The names of the pods that the group still waits for."""
+        """Returns the names of the pods that the group still waits for."""
         nodes = () if self.formed.done() else range(1, self._settings.nodes)
         return [self._settings.pod_name(node) for node in nodes if node not in self._outboxes]
 
@@ -55,7 +55,7 @@ class Followers:
             self.tell(Readiness(is_ready))
 
     async def accept_link(self, request: web.Request) -> web.StreamResponse:
-        """Takes the connection away from the HTTP server, for plans and reports."""
+        """Takes the connection away from the HTTP server, so that it can carry plans and reports."""
         ranks = {str(rank): rank for rank in self._settings.ranks_of(self._node_of(request))}
         if (rank := ranks.get(request.query.get("rank", ""))) is None:
             raise web.HTTPConflict(text="That pod has no such rank.")
@@ -74,14 +74,15 @@ class Followers:
         if not self._links.keys() >= set(self._settings.ranks_of(node)):
             raise web.HTTPConflict(text="The links of that pod's ranks must come first.")
         agent = web.WebSocketResponse(heartbeat=ping_interval(self._settings.peer_timeout), compress=False)
-        outbox = self._outboxes[node] = asyncio.Queue()
+        outbox: asyncio.Queue[ToAgent] = asyncio.Queue()
+        self._outboxes[node] = outbox
         try:
             await agent.prepare(request)
-            self._form_if_whole()
+            self._form_if_complete()
             sending = asyncio.create_task(_send(outbox, agent))
             try:
                 while (message := await agent.receive()).type is WSMsgType.BINARY:
-                    self.news.put_nowait(FROM_AGENT.validate_json(message.data))
+                    self.inbox.put_nowait(FROM_AGENT.validate_json(message.data))
             finally:
                 sending.cancel()
         finally:
@@ -95,21 +96,24 @@ class Followers:
             raise web.HTTPConflict(text=f"{self._settings.name} is not waiting for that pod.")
         return next(node for node in range(self._settings.nodes) if self._settings.pod_name(node) == name)
 
-    def _form_if_whole(self) -> None:
+    def _form_if_complete(self) -> None:
         if not self.missing and not self.formed.done():
             self.formed.set_result([link for _, link in sorted(self._links.items())])
 
     def _lose(self, node: int, *, is_silent: bool) -> None:
-        """A pod that goes before the group has formed may simply come again."""
+        """A pod that is lost before the group has formed may join again. A later loss is a fault."""
         del self._outboxes[node]
         if not self.formed.done():
             for rank in self._settings.ranks_of(node):
                 self._links.pop(rank).close()
             return
         timeout = self._settings.peer_timeout
-        silence = f"It was silent for {timeout:g} s (spec.recovery.peerTimeoutSeconds)."
-        reason, problem = (Reason.WORKER_STALLED, silence) if is_silent else (Reason.CRASHED, LINK_CLOSED)
-        self.news.put_nowait(Fault(reason=reason, message=problem).of_pod(self._settings.pod_name(node)))
+        if is_silent:
+            problem = f"It was silent for {timeout:g} s (spec.recovery.peerTimeoutSeconds)."
+            fault = Fault(reason=Reason.WORKER_STALLED, message=problem)
+        else:
+            fault = Fault(reason=Reason.CRASHED, message=LINK_CLOSED)
+        self.inbox.put_nowait(fault.of_pod(self._settings.pod_name(node)))
 
 
 async def _send(outbox: asyncio.Queue[ToAgent], agent: web.WebSocketResponse) -> None:

@@ -1,4 +1,4 @@
-"""A rank that comes from the fork server, held as a child process would be."""
+"""A rank that the fork server started is given the same interface as a child process."""
 
 import asyncio
 import contextlib

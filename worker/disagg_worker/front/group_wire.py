@@ -1,4 +1,4 @@
-"""What a group's front and the agents of its other pods tell each other, as JSON on a WebSocket."""
+"""A group's front and the agents in its other pods exchange these messages, as JSON on a WebSocket."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -17,7 +17,7 @@ FollowerUpdate = Loading | Joined | Turned | Heartbeat | Exited | Fault
 
 @dataclass(slots=True)
 class Begin:
-    """Every pod has come, so each starts its ranks."""
+    """Every pod has joined, so each starts its ranks."""
 
     incarnation: str
     store_port: int

@@ -1,4 +1,13 @@
-"""CTX's end of a subscription. The lease lasts exactly as long as this handler does.
+"""This is CTX's end of a subscription. A lease keeps a prefill's blocks unchanged while GEN reads them.
+
+1. GEN reserves its own blocks, opens a WebSocket and sends `Subscribe`. Only then does the prefill start.
+2. CTX sends `Lease`, which names its incarnation, fingerprint, prompt and KV pools, and then an `Offer` of
+   blocks for each finished chunk. GEN reads those with NIXL, of which CTX sees nothing.
+3. GEN sends `Release` after its last read. CTX ends the lease, and answers `Held` if the leg was still open.
+
+The lease lasts no longer than this handler. If the router closes the leg, or GEN hangs up or falls silent,
+the prefill is aborted and its blocks may be reused. A NIXL read cannot be cancelled, so GEN may then read
+another request's KV. That is why GEN uses what it has read only after `Held`.
 
 The engine frees leased blocks only when told to from here, so the front alone can say whether a lease
 was held throughout, without waiting for the step that the engine is in.
@@ -25,7 +34,7 @@ async def serve_subscription(worker: Worker, request: web.Request) -> web.Stream
     socket = web.WebSocketResponse(heartbeat=ping_interval(worker.settings.peer_timeout), compress=False)
     try:
         await socket.prepare(request)
-    except ConnectionError:  # GEN has hung up already
+    except ConnectionError:  # GEN has already hung up.
         return web.Response()
     with contextlib.suppress(ConnectionError, TimeoutError, ValidationError, aiohttp.WSMessageTypeError):
         subscribe = wire.SUBSCRIBE.validate_json(await socket.receive_bytes())
@@ -33,37 +42,37 @@ async def serve_subscription(worker: Worker, request: web.Request) -> web.Stream
         if not leg.subscribed:
             leg.subscribed = True
             refusal = _refuse(worker, leg, subscribe)
-            last_word = refusal or await _lease(worker, leg, subscribe, socket)
-            await _send(socket, last_word)
+            final_event = refusal or await _hold_lease(worker, leg, subscribe, socket)
+            await _send(socket, final_event)
     return socket
 
 
 def _refuse(worker: Worker, leg: OpenLeg, subscribe: wire.Subscribe) -> wire.LeaseEvent | None:
-    """Ends the leg of a GEN with another transport, and returns the last word, which names no pool."""
+    """If GEN's transport differs, ends the leg and returns a final event that names no KV pool."""
     differences = (subscribe.transport or wire.Transport()).differences(worker.transport)
     if not differences:
         return None
     leg.tell(wire.Done())
     if subscribe.transport:
-        return _terms(worker, leg, [])
+        return _lease_message(worker, leg, [])
     # A GEN of 0.1.0 cannot do without its source. Its router tries again, without this CTX.
     return wire.Failure(Code.TRANSFER_FAILED, describe_mismatch("GEN", worker.settings.name, differences))
 
 
-def _terms(worker: Worker, leg: OpenLeg, pools: list[wire.Pool]) -> wire.Lease:
+def _lease_message(worker: Worker, leg: OpenLeg, pools: list[wire.Pool]) -> wire.Lease:
     assert worker.fingerprint
     prompt_hash = leg.request.prompt_hash
     return wire.Lease(worker.incarnation, worker.fingerprint, prompt_hash, pools, transport=worker.transport)
 
 
-async def _lease(
+async def _hold_lease(
     worker: Worker, leg: OpenLeg, subscribe: wire.Subscribe, socket: web.WebSocketResponse
 ) -> wire.LeaseEvent:
-    """Returns the last word: yes, or why not."""
+    """Holds the lease, and returns the final event: `Held`, or the reason why it was not held."""
     assert worker.pools
     request = leg.request
     attempt = request.attempt
-    lease = _terms(worker, leg, worker.pools)
+    lease = _lease_message(worker, leg, worker.pools)
     worker.engine.send(
         StartPrefill(attempt, request.tokens[:-1], subscribe.first_block, request.salt, request.priority)
     )

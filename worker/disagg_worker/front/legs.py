@@ -1,4 +1,4 @@
-"""The legs that are open on this worker."""
+"""The front tracks each leg that is open on this worker, and buffers its events for the router."""
 
 import asyncio
 import logging
@@ -16,13 +16,13 @@ from disagg_worker.scheduling.output import Event, Unsubscribe
 
 log = logging.getLogger(__name__)
 
-# On a terminal, the router's line will do.
+# On a terminal, the router's log line for the request is enough.
 _LEG_LEVEL = logging.DEBUG if sys.stderr.isatty() else logging.INFO
 
 
 @dataclass(eq=False)
 class OpenLeg:
-    """What a leg has yet to tell its router, and what the engine has to say about its transfer."""
+    """An open leg holds the events not yet sent to its router, and the engine's events about its transfer."""
 
     request: wire.Leg
     span: Span = NO_SPAN
@@ -31,14 +31,14 @@ class OpenLeg:
     transfer: asyncio.Queue[wire.Subscribe | wire.Offer | wire.Release] = field(default_factory=asyncio.Queue)
     outcome: asyncio.Future[wire.LegEvent] = field(default_factory=asyncio.Future)
     subscription: asyncio.Task[None] | None = None
-    """The task in which GEN follows its CTX."""
+    """GEN follows its CTX's offers in this task."""
     subscribed: bool = False
     released: bool = False
     _unsent: list[wire.LegEvent] = field(default_factory=list)
-    _news: asyncio.Event = field(default_factory=asyncio.Event)
+    _has_unsent: asyncio.Event = field(default_factory=asyncio.Event)
 
     def tell(self, event: Event | wire.LegEvent) -> None:
-        """A leg ends once, with its first last word."""
+        """Takes an event for this leg. The first final event ends the leg, and any later event is dropped."""
         if self.outcome.done():
             return
         if isinstance(event, Unsubscribe):
@@ -54,8 +54,8 @@ class OpenLeg:
             self.transfer.put_nowait(event)
             return
         self._unsent.append(event)
-        self._news.set()
-        if _is_last_word(event):
+        self._has_unsent.set()
+        if _is_final(event):
             self.outcome.set_result(event)
 
     def unsubscribe(self) -> None:
@@ -64,13 +64,14 @@ class OpenLeg:
             self.subscription.cancel()
 
     async def take(self) -> list[wire.LegEvent]:
-        await self._news.wait()
-        self._news.clear()
-        events, self._unsent = self._unsent, []
+        await self._has_unsent.wait()
+        self._has_unsent.clear()
+        events = self._unsent
+        self._unsent = []
         return events
 
 
-def _is_last_word(event: wire.LegEvent) -> bool:
+def _is_final(event: wire.LegEvent) -> bool:
     if isinstance(event, wire.Token):
         return event.finish is not None
     return not isinstance(event, wire.Prefilled | wire.Scores)
@@ -95,7 +96,8 @@ class Legs:
     @contextmanager
     def open(self, request: wire.Leg, span: Span, now: float) -> Iterator[OpenLeg]:
         self.heard_from(request.router, now)
-        leg = self._open[request.attempt] = OpenLeg(request, span)
+        leg = OpenLeg(request, span)
+        self._open[request.attempt] = leg
         if (expected := self._expected.get(request.attempt)) and not expected.done():
             expected.set_result(leg)
         try:
@@ -136,7 +138,8 @@ class Legs:
         self._routers[router] = ProgressDeadline(self._peer_timeout, now)
 
     def drop_silent_routers(self, code: Code, name: str, now: float) -> None:
-        for router in [router for router, clock in self._routers.items() if clock.expired(now)]:
+        silent = [router for router, deadline in self._routers.items() if deadline.expired(now)]
+        for router in silent:
             del self._routers[router]
             failure = wire.Failure(
                 code, f"{name} heard nothing from the router for {self._peer_timeout:g} s."

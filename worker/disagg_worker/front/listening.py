@@ -1,4 +1,4 @@
-"""A pod's two ports."""
+"""A pod has up to two ports: one takes orders, and the other serves only probes, status and metrics."""
 
 import contextlib
 from collections.abc import AsyncIterator

@@ -1,4 +1,4 @@
-"""How far a worker's ranks have come in starting, and how long each stage has taken. Decisions only."""
+"""The front tracks how far its ranks have come in starting, and times each stage. This does no I/O."""
 
 import re
 from collections import defaultdict
@@ -18,7 +18,7 @@ class Startup:
 
     @property
     def slowest(self) -> Loading:
-        """The update of the rank that the others wait for, which they do in the warm-up's collectives."""
+        """Returns the update of the rank that is furthest behind. The others wait for it in the warm-up."""
         updates = [update for rank, update in self._latest.items() if rank not in self.joined]
         return min(
             updates or [self._latest[0]],

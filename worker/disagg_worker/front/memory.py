@@ -1,9 +1,9 @@
-"""Whether the kernel has killed a process of this container for want of memory."""
+"""The cgroup counts the processes of this container that the kernel has killed for lack of memory."""
 
 import re
 from pathlib import Path
 
-# Of cgroup v2 and v1.
+# The first path is cgroup v2's, and the second is v1's.
 _COUNTERS = (Path("/sys/fs/cgroup/memory.events"), Path("/sys/fs/cgroup/memory/memory.oom_control"))
 
 

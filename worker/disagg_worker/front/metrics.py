@@ -1,4 +1,4 @@
-"""A worker's Prometheus metrics, read off its status. A name of vLLM's means what it does there."""
+"""A worker's Prometheus metrics come from its status. A `vllm:` name means what it does in vLLM."""
 
 from collections.abc import Iterator
 
@@ -18,7 +18,8 @@ class _Snapshot(Collector):
         self._status = status
 
     def collect(self) -> Iterator[Metric]:
-        status, blocks = self._status, self._status.blocks
+        status = self._status
+        blocks = self._status.blocks
         counters = {
             "disagg_worker_steps": ("Forward passes.", status.steps),
             "disagg_worker_aborts": ("Requests that ended early in the engine.", status.aborts),

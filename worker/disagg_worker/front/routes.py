@@ -1,4 +1,4 @@
-"""A worker's HTTP routes."""
+"""These routes serve a worker's probes, status and legs. Those that give orders check the token."""
 
 import asyncio
 import contextlib
@@ -97,7 +97,8 @@ class Routes:
         return await asyncio.to_thread(web.json_response, loaded.tokenizer_files)
 
     async def _cancel(self, request: web.Request) -> web.Response:
-        return web.json_response({"cancelled": self._worker.legs.cancel(await _body(request, wire.CANCEL))})
+        order = await _body(request, wire.CANCEL)
+        return web.json_response({"cancelled": self._worker.legs.cancel(order)})
 
     async def _subscribe(self, request: web.Request) -> web.StreamResponse:
         return await serve_subscription(self._worker, request)
@@ -105,9 +106,8 @@ class Routes:
     async def _prefill(self, request: web.Request) -> web.StreamResponse:
         """Nothing is computed until GEN has reserved its blocks and subscribes."""
         body = self._admit(await _body(request, wire.LEG))
-        with self._worker.legs.open(
-            body, self._tracer.start("CTX", request.headers), time.monotonic()
-        ) as leg:
+        span = self._tracer.start("CTX", request.headers)
+        with self._worker.legs.open(body, span, time.monotonic()) as leg:
             return await _stream(request, leg)
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
@@ -120,7 +120,7 @@ class Routes:
             if body.source:
                 leg.subscription = asyncio.create_task(subscribe(worker, self._session, leg, body.source))
 
-            # At the outcome, not after the last write: a router that does not read must not hold blocks.
+            # This runs at the outcome, not at the last write, so a router that stops reading holds no blocks.
             def clean_up(outcome: asyncio.Future[wire.LegEvent]) -> None:
                 leg.unsubscribe()
                 if not isinstance(outcome.result(), wire.Token):
@@ -155,7 +155,7 @@ def _refusal(failure: wire.Failure) -> web.HTTPException:
 
 
 async def _stream(request: web.Request, leg: OpenLeg) -> web.StreamResponse:
-    """One line of JSON for each event. A router that hangs up cancels this handler."""
+    """Writes one line of JSON for each event. A router that hangs up cancels this handler."""
     response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
     with contextlib.suppress(ConnectionError):
         await response.prepare(request)

@@ -1,4 +1,4 @@
-"""The spans of a leg's prefill, from the times that the engine reports."""
+"""The front makes the spans of a leg's prefill from the durations that the engine reports."""
 
 import time
 
@@ -7,7 +7,7 @@ from disagg_core.wire import Prefilled
 
 
 def record_stages(leg: Span, prefilled: Prefilled) -> None:
-    """The stages followed one another, and the last has just ended.
+    """Records the stages back to back, so that the last one ends now.
 
     A transfer overlaps the prefill, so its span is only the part that came after.
     """

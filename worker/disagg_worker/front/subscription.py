@@ -1,4 +1,4 @@
-"""GEN's end of a subscription: offers go to the engine, and the KV counts only once CTX says yes."""
+"""This is GEN's end of a subscription. Offers go to the engine, which uses the KV only once CTX confirms."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 async def subscribe(worker: Worker, session: aiohttp.ClientSession, leg: OpenLeg, source: wire.Peer) -> None:
-    """Starts once the engine has reserved blocks. Cancelling it drops the lease."""
+    """Subscribes once the engine has reserved blocks. Cancelling this task drops the lease."""
     request = await leg.transfer.get()
     assert isinstance(request, wire.Subscribe)
     request.transport = worker.transport
@@ -47,7 +47,8 @@ async def subscribe(worker: Worker, session: aiohttp.ClientSession, leg: OpenLeg
 async def _follow(
     worker: Worker, leg: OpenLeg, source: wire.Peer, socket: aiohttp.ClientWebSocketResponse
 ) -> None:
-    attempt, pools = leg.request.attempt, None
+    attempt = leg.request.attempt
+    pools = None
     while True:
         event = wire.LEASE_EVENT.validate_json(await socket.receive_bytes())
         match event:
@@ -80,9 +81,9 @@ async def _follow(
 
 
 async def _release(leg: OpenLeg, socket: aiohttp.ClientWebSocketResponse) -> None:
-    await leg.transfer.get()  # the engine's last read has finished
+    await leg.transfer.get()  # This returns when the engine's last read has finished.
     leg.released = True
-    with contextlib.suppress(ConnectionError):  # `_follow` hears of that too
+    with contextlib.suppress(ConnectionError):  # `_follow` sees the closed socket too, and fails the leg.
         await socket.send_bytes(wire.RELEASE.dump_json(wire.Release()))
 
 

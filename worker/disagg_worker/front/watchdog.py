@@ -1,4 +1,4 @@
-"""Whether the engine has stalled, and on which rank."""
+"""The watchdog decides whether the engine has stalled, and which rank is to blame."""
 
 from disagg_core.deadline import ProgressDeadline
 
@@ -17,12 +17,16 @@ class Watchdog:
         self._heartbeats[rank] = now, collectives
 
     def stalled_rank(self, now: float) -> int | None:
-        """The others stop with it, in a collective. It has no heartbeat, or it has entered the fewest."""
+        """Returns the rank to blame for a stall, or None if there is no stall.
+
+        All ranks wait in a collective for the stuck one, which has no heartbeat or has entered the fewest.
+        """
         if not any(loop.expired(now) for loop in self._loops):
             return None
 
-        def innocence(rank: int) -> tuple[bool, int, float]:
+        def health(rank: int) -> tuple[bool, int, float]:
             heard, collectives = self._heartbeats[rank]
-            return now - heard < self._timeout / 2, collectives, -self._loops[rank].silence(now)
+            has_heartbeat = now - heard < self._timeout / 2
+            return has_heartbeat, collectives, -self._loops[rank].silence(now)
 
-        return min(range(len(self._loops)), key=innocence)
+        return min(range(len(self._loops)), key=health)

@@ -1,4 +1,4 @@
-"""A worker's life: loading, serving, draining, and going down with a word on why."""
+"""A worker loads, serves and drains. If it fails or stalls, it reports the cause before it exits."""
 
 import asyncio
 import logging
@@ -44,9 +44,10 @@ from disagg_worker.scheduling.output import in_full
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.1
-_NOTICE_SECONDS = 1  # for every router to hear that the worker drains
-_LAST_WORD_SECONDS = 3 * wire.HEARTBEAT_SECONDS  # for every router to hear of a fault
-_LINGER_SECONDS = 10  # for a supervisor to read the fault. If none acts, exiting lets the kubelet.
+_DRAIN_NOTICE_SECONDS = 1  # Every router hears within this time that the worker is draining.
+_FAULT_NOTICE_SECONDS = 3 * wire.HEARTBEAT_SECONDS  # Every router hears of a fault within this time.
+# A supervisor has this long to read the fault. Then the worker exits, so that the kubelet restarts it.
+_LINGER_SECONDS = 10
 
 
 class Worker:
@@ -63,7 +64,7 @@ class Worker:
         self.reached = False
         self.fault: Fault | None = None
         self.exit_code: asyncio.Future[int] = asyncio.Future()
-        # This process has done nothing yet but compute, so that time stands for its age.
+        # This process has only computed so far, so its CPU time stands for its age.
         self._startup = Startup(settings.ranks, time.monotonic() - time.process_time())
         self._start: Start | None = None
         self._activity = Activity()
@@ -89,7 +90,8 @@ class Worker:
         return self.loaded.transport if self.loaded else wire.Transport()
 
     def status(self, url: str) -> WorkerStatus:
-        activity, loaded = dict(self._activity), self.loaded
+        activity = dict(self._activity)
+        loaded = self.loaded
         if not self.working:
             activity |= {"requests": 0, "waiting": 0, "full": False, "decode_load": 0, "quarantine": []}
         activity["requests"] = max(len(self.legs), activity["requests"])
@@ -147,16 +149,18 @@ class Worker:
     def drain(self) -> None:
         if self.state == "Serving":
             log.info("Draining %d requests.", len(self.legs))
-            self.state, self._draining_since = "Draining", time.monotonic()
+            self.state = "Draining"
+            self._draining_since = time.monotonic()
         elif self.state != "Draining":
-            wait = max(0, self._down_since + _LAST_WORD_SECONDS - time.monotonic())
+            wait = max(0, self._down_since + _FAULT_NOTICE_SECONDS - time.monotonic())
             asyncio.get_running_loop().call_later(wait, self._exit, 0)
 
     async def run_ranks(self) -> None:
-        """Starts the ranks once the group has all its pods, and hands on what they say."""
+        """Starts the ranks once the group has all its pods, and handles their updates."""
         own = self.settings.ranks_of(0)
-        meeting = await self.engine.lead(self.incarnation, len(own), await self.followers.formed)
-        self.followers.tell(Begin(self.incarnation, meeting.port))
+        remote_links = await self.followers.formed
+        rendezvous = await self.engine.lead(self.incarnation, len(own), remote_links)
+        self.followers.tell(Begin(self.incarnation, rendezvous.port))
         await asyncio.gather(*map(self.listen, own), self._listen_to_followers())
 
     async def listen(self, rank: int) -> None:
@@ -165,7 +169,7 @@ class Worker:
 
     async def _listen_to_followers(self) -> None:
         while True:
-            match await self.followers.news.get():
+            match await self.followers.inbox.get():
                 case FromRank(rank, update):
                     self._take(rank, update)
                 case "drain":
@@ -194,7 +198,8 @@ class Worker:
                     log.warning("%s: %s", fault.reason, fault.message)
                 self.fault = fault
             case Loaded():
-                self.loaded, self.fingerprint = update, update.model.identity.fingerprint
+                self.loaded = update
+                self.fingerprint = update.model.identity.fingerprint
             case Joined():
                 self._join(rank, update)
             case Exited():
@@ -215,13 +220,15 @@ class Worker:
         self.state = "Serving"
         self.fault = None
         self._start = Start(time=datetime.now(UTC), stages=startup.stages)
+        note = self.loaded.backend_note
+        bounded = self._activity.bounded_blocks
         log.info(
             "Serving on %s, on the %s back end%s, with %d KV blocks%s.",
             self.loaded.model.device,
             self.loaded.backend,
-            f" ({note.rstrip('.')})" if (note := self.loaded.backend_note) else "",
+            f" ({note.rstrip('.')})" if note else "",
             self._activity.blocks.total,
-            f" and {more.total} for windows or state" if (more := self._activity.bounded_blocks) else "",
+            f" and {bounded.total} for windows or state" if bounded else "",
         )
 
     def _describe_exit(self, rank: int, exited: Exited) -> Fault:
@@ -232,7 +239,7 @@ class Worker:
         return Fault(reason=Reason.CRASHED, message=f"{engine} {process.describe_exit(exited.code)}.")
 
     def _kill_ranks(self) -> None:
-        """This also ends the reads that peers have in flight from them."""
+        """Killing the ranks also ends the reads that peers have in flight from them."""
         self.engine.kill()
         self.followers.tell("kill")
 
@@ -240,14 +247,17 @@ class Worker:
         return f"The engine of rank {rank}" if self.settings.ranks > 1 else "The engine"
 
     async def watch(self) -> None:
-        """Holds the engine, the routers and a drain to their deadlines."""
-        settings, last = self.settings, time.monotonic()
+        """Enforces the deadlines of the engine, the routers and a drain."""
+        settings = self.settings
+        last = time.monotonic()
         while True:
             await asyncio.sleep(_TICK_SECONDS)
-            now, was_paused = time.monotonic(), time.monotonic() - last > 5 * _TICK_SECONDS
+            now = time.monotonic()
+            was_paused = time.monotonic() - last > 5 * _TICK_SECONDS
             last = now
             self.followers.share_readiness(self.is_ready)
-            if was_paused or not self.working:  # what came during a pause of ours has not been read yet
+            # After this process was paused, the messages that arrived meanwhile are still unread.
+            if was_paused or not self.working:
                 continue
             self.legs.drop_silent_routers(ROLE_FAILED[settings.role], settings.name, now)
             if (rank := self._watchdog.stalled_rank(now)) is not None:
@@ -269,7 +279,7 @@ class Worker:
         if (gate := self._activity.fill_gate) and gate.closed:
             for leg in self.legs:
                 leg.tell(self.failure("it is shutting down, so its fill gate will not open."))
-        if elapsed >= min(_NOTICE_SECONDS, self.settings.drain_seconds) and not self.legs:
+        if elapsed >= min(_DRAIN_NOTICE_SECONDS, self.settings.drain_seconds) and not self.legs:
             self._exit(0)
         elif elapsed >= self.settings.drain_seconds:
             for leg in self.legs:
@@ -277,7 +287,7 @@ class Worker:
             self._exit(0)
 
     def _go_down(self, state: State, fault: Fault, rank: int = 0) -> None:
-        """The fault of a rank in another pod names that pod."""
+        """Records the first fault and fails every leg. The fault of a rank in another pod names that pod."""
         if self.state in DOWN or self.exit_code.done():
             return
         if node := rank // len(self.settings.ranks_of(0)):
@@ -290,7 +300,7 @@ class Worker:
             Path(self.settings.last_words).write_text(fault.model_dump_json())
         for leg in self.legs:
             leg.tell(self.failure(fault.message))
-        if not fault.reason.incurable:  # a restart would only hide the cause
+        if not fault.reason.incurable:  # A restart would only hide the cause of an incurable fault.
             asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._exit, 1)
 
     def _exit(self, code: int) -> None:

@@ -3,10 +3,9 @@
 from disagg_core.wire import Peer
 from disagg_core.worker_status import GateFailure
 from disagg_worker.scheduling.gate import Fill, Gate
-from disagg_worker.scheduling.hooks import Hooks
 from disagg_worker.scheduling.sequence import Generation, Sequence, State
 from disagg_worker.scheduling.step import Step
-from disagg_worker.scheduling.table import SequenceTable
+from disagg_worker.scheduling.table import Hooks, SequenceTable
 from disagg_worker.scheduling.timer import BatchTimer
 
 

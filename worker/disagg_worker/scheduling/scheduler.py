@@ -1,4 +1,7 @@
-"""Continuous batching over a paged cache, with chunked prefill and preemption by recompute.
+"""The scheduler batches continuously on a paged cache, with chunked prefill and preemption by recompute.
+
+It does no I/O and takes the time as an argument, so it can be tested without a model or a clock. The engine's
+loop launches its plans, and carries out the transfers and events that it leaves in its `Output`.
 
     WAITING ─► LOADING ─► RECEIVING ─► RUNNING ─► LEASED
 
@@ -22,14 +25,13 @@ from disagg_core.wire import Offer, Pool
 from disagg_worker.plan import Plan, StepResult
 from disagg_worker.scheduling import batching, receiving
 from disagg_worker.scheduling.admission import Admission
-from disagg_worker.scheduling.hooks import Hooks
 from disagg_worker.scheduling.landing import Landing
 from disagg_worker.scheduling.limits import Limits
 from disagg_worker.scheduling.output import Output
 from disagg_worker.scheduling.processors import Processing
 from disagg_worker.scheduling.sequence import Generation, State
 from disagg_worker.scheduling.step import schedule
-from disagg_worker.scheduling.table import SequenceTable
+from disagg_worker.scheduling.table import Hooks, SequenceTable
 
 
 class Scheduler(SequenceTable):

@@ -11,7 +11,6 @@ from disagg_worker.scheduling.block_pool import BlockPool
 from disagg_worker.scheduling.bounded.group import BoundedGroup
 from disagg_worker.scheduling.bounded.holding import Holding
 from disagg_worker.scheduling.copies import Copies
-from disagg_worker.scheduling.hooks import Hooks
 from disagg_worker.scheduling.limits import Limits
 from disagg_worker.scheduling.output import Counters, Event, Output, Unsubscribe
 from disagg_worker.scheduling.pending_prefixes import PendingPrefixes
@@ -21,6 +20,41 @@ from disagg_worker.scheduling.slots import Slots
 from disagg_worker.scheduling.step import Step
 
 _PRIORITY_STEP = 2**40  # more arrivals than a worker will ever see
+
+
+class Hooks:
+    """A fill gate takes part in scheduling by overriding these hooks. The defaults change nothing."""
+
+    @property
+    def holds_steps(self) -> bool:
+        return False
+
+    @property
+    def skips_prefills(self) -> bool:
+        return False
+
+    def lets_in(self, table: "SequenceTable", sequence: Sequence) -> bool:
+        """If this says no to an arrival, the hooks answer it, or add it again later."""
+        return True
+
+    def on_admission(self, sequence: Sequence) -> None:
+        pass
+
+    def on_read(self) -> None:
+        """A read has ended well on some rank."""
+
+    def on_removal(self, table: "SequenceTable", sequence_id: str) -> bool:
+        """Says whether the hooks were keeping this sequence out."""
+        return False
+
+    def before_admissions(self, table: "SequenceTable", now: float) -> None:
+        pass
+
+    def after_admissions(self, table: "SequenceTable", now: float) -> None:
+        pass
+
+    def on_landing(self, step: Step, accepted_drafts: int, now: float) -> None:
+        pass
 
 
 class SequenceTable:

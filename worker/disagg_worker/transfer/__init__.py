@@ -1,1 +1,1 @@
-"""Moving KV blocks into and out of this worker, off the engine loop."""
+"""This package moves KV blocks into and out of the worker, off the engine's loop."""

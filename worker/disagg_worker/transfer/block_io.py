@@ -1,4 +1,4 @@
-"""Copies between a pool's blocks and host memory, for a connector, on whichever threads it has."""
+"""A connector's threads copy blocks between the pool and host memory through this module."""
 
 import numpy as np
 import torch
@@ -42,7 +42,7 @@ class BlockIO:
         return torch.empty(self._blocks.shape[1], dtype=torch.uint8, pin_memory=True)
 
     def _copy(self, target: Tensor, source: Tensor) -> None:
-        done = torch.cuda.Event(blocking=True)  # so that the wait does not spin on a core
+        done = torch.cuda.Event(blocking=True)  # A blocking event waits without spinning on a core.
         with torch.cuda.stream(self._stream):
             target.copy_(source, non_blocking=True)
             done.record()

@@ -1,4 +1,4 @@
-"""A connector's loads and saves, on the assumption that it may raise, block, or answer late or never."""
+"""The guard runs a connector's loads and saves, and assumes that it may raise, block or never answer."""
 
 import contextlib
 import functools
@@ -19,9 +19,10 @@ from disagg_worker.transfer.interface import ConnectorCopy, Ended
 
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS = {False: 0.001, True: 0.02}  # a request waits for a load, and none for a save
-_FAILURES = 5  # in a row, of loads or of saves, that switch a connector off
-_BURST_SECONDS = 1  # failures this close have one cause, and count once
+# The key is whether the transfer is a save. A request waits for a load, but never for a save.
+_POLL_SECONDS = {False: 0.001, True: 0.02}
+_MAX_FAILURES = 5  # A connector is switched off when this many loads, or this many saves, fail in a row.
+_BURST_SECONDS = 1  # Failures this close together are taken to have one cause, and count once.
 
 
 @dataclass(eq=False)
@@ -30,22 +31,24 @@ class _Entry:
     access: Access
     progress: float
     transfer: Load | Save | None = None
-    """Set once the connector has been given it."""
+    """This is set when the transfer is handed to the connector."""
     finished: bool = False
     error: str | None = None
 
 
 class Guard:
-    """Calls the connector on a thread of its own. The engine's thread keeps the deadlines."""
+    """The guard calls the connector on a separate thread, while the engine's thread keeps the deadlines."""
 
     def __init__(
         self, connector: Connector, caches: list[KVCache], timeout: float, wake: Callable[[], None]
     ) -> None:
         self.problem: str | None = None
-        """Why the connector has been switched off."""
+        """This says why the connector has been switched off."""
         self.warning: str | None = None
-        """What the connector says that it cannot do for now."""
-        self._connector, self._timeout, self._wake = connector, timeout, wake
+        """This is the connector's own statement of what it cannot do for now."""
+        self._connector = connector
+        self._timeout = timeout
+        self._wake = wake
         self._blocks = [BlockIO(cache) for cache in caches]
         self._suffixes = [_key_suffix(cache.group) for cache in caches]
         self._entries: dict[int, _Entry] = {}  # oldest first
@@ -64,9 +67,10 @@ class Guard:
             return self._blocks[job.group].read(job.blocks[index])
 
         access = Access(get, put)
-        entry = self._entries[transfer_id] = _Entry(job, access, time.monotonic())
+        entry = _Entry(job, access, time.monotonic())
+        self._entries[transfer_id] = entry
         if self.problem or self._is_blocked():
-            self._shut(entry, "it is still blocked in an earlier call")
+            self._close(entry, "it is still blocked in an earlier call")
         else:
             self._calls.put(functools.partial(self._hand_over, entry))
 
@@ -76,65 +80,73 @@ class Guard:
 
     def poll(self) -> list[Ended]:
         self._is_blocked()
-        now, ended, latest = time.monotonic(), [], {False: 0.0, True: 0.0}
+        now = time.monotonic()
+        ended = []
+        latest = {False: 0.0, True: 0.0}
         for transfer_id, entry in list(self._entries.items()):
-            # It may be queued behind older ones of its kind, so their progress is its own.
+            # A transfer may be queued behind older ones of its kind, so their progress counts as its own.
             kind = entry.job.saving
-            moved = now if not entry.access.open and entry.finished else entry.access.last_copy
-            latest[kind] = max(latest[kind], moved)
+            last_progress = now if not entry.access.open and entry.finished else entry.access.last_copy
+            latest[kind] = max(latest[kind], last_progress)
             entry.progress = max(entry.progress, latest[kind])
             if now - entry.progress >= self._timeout:
                 self._give_up(entry, f"it made no progress for {self._timeout:g} s")
             if entry.access.quiet:
                 del self._entries[transfer_id]
                 self._count(entry, now)
-                whole = next(index for index in itertools.count() if index not in entry.access.copied)
-                ended.append(Ended(transfer_id, entry.error, whole if entry.finished else 0))
+                filled = next(index for index in itertools.count() if index not in entry.access.copied)
+                ended.append(Ended(transfer_id, entry.error, filled if entry.finished else 0))
         return ended
 
     def _give_up(self, entry: _Entry, error: str | None) -> None:
         if entry.access.open:
-            self._shut(entry, error)
+            self._close(entry, error)
             self._calls.put(functools.partial(self._abort, entry))
 
-    def _shut(self, entry: _Entry, error: str | None) -> None:
-        entry.error, entry.access.open = error, False
+    def _close(self, entry: _Entry, error: str | None) -> None:
+        entry.error = error
+        entry.access.open = False
         self._wake()
 
     def _count(self, entry: _Entry, now: float) -> None:
-        failures, kind = self._failures[entry.job.saving], "save" if entry.job.saving else "load"
+        failures = self._failures[entry.job.saving]
+        kind = "save" if entry.job.saving else "load"
         if entry.finished and entry.transfer:
             failures.clear()
         elif entry.error and not self.problem and (not failures or now - failures[-1] >= _BURST_SECONDS):
             failures.append(now)
             log.warning("A connector's %s was given up: %s", kind, entry.error)
-            if len(failures) == _FAILURES:
-                self.problem = f"{_FAILURES} {kind}s failed in a row, the last because {entry.error:.300}."
+            if len(failures) == _MAX_FAILURES:
+                self.problem = (
+                    f"{_MAX_FAILURES} {kind}s failed in a row, the last because {entry.error:.300}."
+                )
 
     def _is_blocked(self) -> bool:
         began = self._call_began
         if began is None or time.monotonic() - began < self._timeout:
             return False
         if began != self._blocked_call:
-            self._blocked_call, frame = began, sys._current_frames()[self._thread.ident or 0]
+            self._blocked_call = began
+            frame = sys._current_frames()[self._thread.ident or 0]
             stack = "".join(traceback.format_stack(frame))
             log.error("A call to the connector has blocked for %g s, in:\n%s", self._timeout, stack)
         return True
 
-    # On the connector's thread
+    # The methods below run on the connector's thread.
 
     def _run(self) -> None:
-        self._attempt(self._heed_warning)
+        self._try_call(self._read_warning)
         while True:
-            # One that is shut stays until the engine polls, and there is nothing more to ask about it.
+            # A closed entry stays until the engine polls, but the connector need not be polled for it.
             awaited = [entry for entry in list(self._entries.values()) if entry.access.open]
             pauses = [_POLL_SECONDS[entry.job.saving] for entry in awaited]
             with contextlib.suppress(queue.Empty):
-                self._attempt(self._calls.get(timeout=min(pauses, default=None)))
-            if self._calls.empty() and not self._attempt(self._collect):
-                time.sleep(self._timeout / 5)  # so that one which always raises does not flood the log
+                self._try_call(self._calls.get(timeout=min(pauses, default=None)))
+            if self._calls.empty() and not self._try_call(self._collect):
+                # The pause keeps a connector that always raises from flooding the log.
+                time.sleep(self._timeout / 5)
 
-    def _attempt(self, call: Callable[[], None]) -> bool:
+    def _try_call(self, call: Callable[[], None]) -> bool:
         self._call_began = time.monotonic()
         try:
             call()
@@ -159,22 +171,23 @@ class Guard:
                 self._connector.start_load(load)
             else:
                 entry.finished = True
-                self._shut(entry, None)
+                self._close(entry, None)
         except BaseException as error:
             self._give_up(entry, f"it raised {type(error).__name__}: {error}")
             raise
 
-    def _heed_warning(self) -> None:
+    def _read_warning(self) -> None:
         warning = getattr(self._connector, "warning", None)
         self.warning = warning[:500] if isinstance(warning, str) else None
 
     def _collect(self) -> None:
         if finished := dict(self._connector.poll()):
-            self._heed_warning()
+            self._read_warning()
             for entry in list(self._entries.values()):
                 if entry.transfer in finished and entry.access.open:
-                    entry.finished = not (error := finished[entry.transfer])
-                    self._shut(entry, error and f"it reported {error}")
+                    error = finished[entry.transfer]
+                    entry.finished = not error
+                    self._close(entry, error and f"it reported {error}")
 
     def _abort(self, entry: _Entry) -> None:
         if entry.transfer:
@@ -182,6 +195,6 @@ class Guard:
 
 
 def _key_suffix(group: KVGroup) -> str:
-    """A bounded group's blocks have the same hashes as the main ones."""
+    """A key names the heads, and a bounded group's kind, since its blocks have the main group's hashes."""
     heads = f"-{group.heads.start}-{group.heads.stop}"
     return f"{heads}-{group.kind}" if group.kind in ("window", "state") else heads

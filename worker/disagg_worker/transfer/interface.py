@@ -1,4 +1,4 @@
-"""What the engine needs of anything that fills or reads its blocks in the background."""
+"""The engine uses this interface for anything that fills or reads its blocks in the background."""
 
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -28,11 +28,11 @@ class Ended(NamedTuple):
     id: int
     error: str | None = None
     blocks: int = 0
-    """How many were filled, from the first on. A read counts only those of the main group."""
+    """This many blocks were filled, from the first on. A read counts only those of the main group."""
     bytes: int = 0
-    """Read from a peer."""
+    """This many bytes were read from a peer."""
     seconds: float = 0.0
-    """That this read added to the time in which any was in flight."""
+    """This read added so many seconds to the time during which any read was in flight."""
 
 
 class Transfers(Protocol[Job]):
@@ -43,4 +43,4 @@ class Transfers(Protocol[Job]):
     def poll(self) -> list[Ended]: ...
 
     def abandon(self, transfer_id: int) -> None:
-        """Nobody waits for it any more. It still has to end. One that is not known here is ignored."""
+        """Says that nobody waits for the transfer, which must still end. An unknown id is ignored."""

@@ -1,4 +1,4 @@
-"""NIXL READs of one rank's KV heads, from the CTX ranks that hold them."""
+"""A rank reads its KV heads with NIXL from the CTX ranks that hold them."""
 
 import base64
 import contextlib
@@ -24,7 +24,8 @@ from disagg_worker.transfer.transport import choose_transport, ucx_variables
 log = logging.getLogger(__name__)
 
 _SEGMENTS = {"cpu": nixl.DRAM_SEG, "cuda": nixl.VRAM_SEG}
-_POLL_SECONDS = (0.0002, 0.01)  # from a fresh read to one that is stuck
+# The pause between polls grows from the first value to the second while no new read is posted.
+_POLL_SECONDS = (0.0002, 0.01)
 _IDLE_PEER_SECONDS = 60
 _PROBE_SECONDS = 0.5
 
@@ -33,7 +34,7 @@ _PROBE_SECONDS = 0.5
 class _Connection:
     url: str
     agents: dict[int, bytes] = field(default_factory=dict)
-    """By the peer's rank."""
+    """The key is the peer's rank."""
     last_used: float = 0.0
     reads: int = 0
     stale: bool = False
@@ -43,12 +44,12 @@ class _Connection:
 class _Read:
     job: RemoteRead
     handles: list[int] = field(default_factory=list)
-    """In flight, at most one for each of the peer's ranks."""
+    """These handles are in flight, at most one for each of the peer's ranks."""
     error: str | None = None
 
 
 class NixlReads:
-    """Owns the agent, on one thread: it has no lock, and posting a read can block for the whole copy."""
+    """One thread owns the NIXL agent, which has no lock and can block for a whole copy in posting a read."""
 
     def __init__(self, incarnation: str, rank: int, caches: list[KVCache], wake: Callable[[], None]) -> None:
         blocks = caches[MAIN].data
@@ -92,7 +93,7 @@ class NixlReads:
         return [self._ended.get() for _ in range(self._ended.qsize())]
 
     def abandon(self, transfer_id: int) -> None:
-        """Spares a read that is not posted yet. One that is cannot be stopped."""
+        """Skips a read that has not been posted yet. A posted read cannot be stopped."""
         self._wanted.discard(transfer_id)
 
     def _run(self) -> None:
@@ -117,7 +118,8 @@ class NixlReads:
         if transfer_id not in self._wanted:
             self._report(Ended(transfer_id, "abandoned"))
             return
-        read, connection = _Read(job), self._connection(job.peer)
+        read = _Read(job)
+        connection = self._connection(job.peer)
         connection.reads += 1
         try:
             sources = [
@@ -145,7 +147,8 @@ class NixlReads:
                 if (status := self._agent.getXferStatus(handle)) == nixl.NIXL_IN_PROG:
                     continue
                 read.error = read.error or (None if status == nixl.NIXL_SUCCESS else str(status))
-            except Exception as error:  # a peer that died raises; one that is frozen stays in progress
+            except Exception as error:
+                # A read from a dead peer raises, and one from a frozen peer stays in progress.
                 read.error = _describe(error)
             self._release(read, handle)
         if not read.handles:
@@ -157,18 +160,21 @@ class NixlReads:
             self._agent.releaseXferReq(handle)
 
     def _end(self, transfer_id: int) -> None:
-        read, now = self._posted.pop(transfer_id), time.monotonic()
+        read = self._posted.pop(transfer_id)
+        now = time.monotonic()
         job = read.job
         connection = self._connection(job.peer)
         connection.reads -= 1
         connection.last_used = now
-        seconds, self._busy_since = now - self._busy_since, now
+        seconds = now - self._busy_since
+        self._busy_since = now
         if read.error:
             connection.stale = True
             self._report(Ended(transfer_id, read.error))
         else:
-            moved = len(job.local) * self.pool.regions[job.group].heads * self._head_bytes[job.group]
-            self._report(Ended(transfer_id, None, len(job.local) if job.group == MAIN else 0, moved, seconds))
+            bytes_read = len(job.local) * self.pool.regions[job.group].heads * self._head_bytes[job.group]
+            blocks = len(job.local) if job.group == MAIN else 0
+            self._report(Ended(transfer_id, None, blocks, bytes_read, seconds))
 
     def _report(self, ended: Ended) -> None:
         self._wanted.discard(ended.id)
@@ -178,7 +184,8 @@ class NixlReads:
     def _connection(self, peer: Peer) -> _Connection:
         if peer.incarnation not in self._connections:
             for connection in self._connections.values():
-                connection.stale |= connection.url == peer.url  # an earlier incarnation
+                # A connection to the same URL is to an earlier incarnation.
+                connection.stale |= connection.url == peer.url
             self._connections[peer.incarnation] = _Connection(peer.url)
         return self._connections[peer.incarnation]
 
@@ -188,7 +195,7 @@ class NixlReads:
         return connection.agents[rank]
 
     def _probe_idle_peers(self) -> None:
-        """NIXL tells of a peer's death only when something is sent there.
+        """Probes each idle peer, because NIXL reports a peer's death only when something is sent to it.
 
         Until we disconnect, that peer's pool stays mapped here, and its successor lacks the memory.
         """
@@ -207,7 +214,10 @@ class NixlReads:
                 connection.stale = True
 
     def _disconnect_unused(self) -> None:
-        """A GPU keeps an idle peer that lives: once its pool is closed, UCX opens it anew for every read."""
+        """Disconnects stale peers, and on a CPU idle ones too.
+
+        A GPU keeps an idle peer, because once its pool is closed, UCX opens it anew for every read.
+        """
         idle_since = time.monotonic() - _IDLE_PEER_SECONDS
         for incarnation, connection in list(self._connections.items()):
             expired = self.pool.memory == "cpu" and connection.last_used < idle_since
@@ -217,7 +227,7 @@ class NixlReads:
                         self._agent.invalidateRemoteMD(agent)
 
     def _sources(self, job: RemoteRead) -> Iterator[tuple[int, range]]:
-        """Which of our heads come from which rank. Where several hold one, our ranks spread over them."""
+        """Yields each CTX rank and the heads to read from it. Our ranks spread over a head's replicas."""
         own = self.pool.regions[job.group]
         theirs = [pool.regions[job.group] for pool in job.pools]
         head = own.first_head
@@ -230,7 +240,10 @@ class NixlReads:
             head = stop
 
     def _descriptors(self, job: RemoteRead, source: Pool, heads: range) -> list[Any]:
-        """One piece for each run that is contiguous in both pools: large pieces are faster."""
+        """Returns the local and remote descriptors.
+
+        Runs contiguous in both pools are merged, which is faster.
+        """
         pools = (self.pool, source)
         head_bytes = self._head_bytes[job.group]
         size = len(heads) * head_bytes
@@ -240,7 +253,8 @@ class NixlReads:
             for region, blocks in zip(regions, (job.local, job.remote), strict=True)
         )
         starts = np.flatnonzero(np.r_[True, (np.diff(local) != size) | (np.diff(remote) != size)])
-        sizes, lists = np.diff(np.r_[starts, len(local)]) * size, []
+        sizes = np.diff(np.r_[starts, len(local)]) * size
+        lists = []
         for pool, addresses in zip(pools, (local, remote), strict=True):
             rows = np.column_stack([addresses[starts], sizes, np.full_like(sizes, pool.device_index)])
             lists.append(nixl.nixlXferDList(_SEGMENTS[pool.memory], rows.astype(np.uint64)))

@@ -1,4 +1,4 @@
-"""UCX's settings for moving KV. Each is a default, which the worker's own environment overrides.
+"""This module chooses UCX's settings for moving KV. The worker's own environment overrides each one.
 
 Over TCP, UCX copies a GPU's memory a segment at a time, and waits for each copy. Its own segments have 8 KiB,
 so a GPU gets large ones. A worker that receives a larger segment than it expects crashes, which is why
@@ -32,7 +32,7 @@ _LONGEST_SILENCE_SECONDS = 3600
 
 
 def choose_transport(environment: Mapping[str, str], on_gpu: bool) -> Transport:
-    """UCX cannot send more than it can receive, so a size that is not given gives way to one that is."""
+    """Chooses the segment sizes. UCX cannot send more than it receives, so a default yields to a set size."""
     default = Transport(_GPU_SEGMENT_BYTES, _GPU_SEGMENT_BYTES) if on_gpu else Transport()
     tx = _size(environment, TX_SEGMENT_VARIABLE)
     rx = _size(environment, RX_SEGMENT_VARIABLE)
@@ -52,7 +52,7 @@ def ucx_variables(environment: Mapping[str, str], transport: Transport, on_gpu: 
 
 
 def silence_variables(environment: Mapping[str, str], peer_timeout: float) -> dict[str, str]:
-    """A read from a peer behind a cut link holds its blocks until TCP gives up, by default in 15 minutes."""
+    """Shortens TCP's timeouts. By default, a read over a cut link would hold its blocks for 15 minutes."""
     seconds = min(math.ceil(peer_timeout), _LONGEST_SILENCE_SECONDS)
     defaults = {"UCX_TCP_KEEPIDLE": f"{seconds}s", "UCX_TCP_USER_TIMEOUT": f"{2 * seconds}s"}
     return {name: environment.get(name) or value for name, value in defaults.items()}
