@@ -81,31 +81,31 @@ spec:
             properties:
               model:
                 type: object
-                description: What to serve.
+                description: The deployment serves this model.
                 required:
                 - name
                 properties:
                   name:
                     type: string
-                    description: A Hugging Face hub id, or a directory of safetensors.
+                    description: The model is a Hugging Face hub id, or a directory of safetensors.
                     minLength: 1
                     maxLength: 1024
                   revision:
                     type: string
-                    description: The hub branch, tag or commit.
+                    description: The model is loaded from this hub branch, tag or commit.
                     minLength: 1
                     maxLength: 1024
                     default: main
                     nullable: true
                   servedName:
                     type: string
-                    description: 'What clients call the model. Unset: its name.'
+                    description: 'Clients call the model by this name. Unset: model.name.'
                     minLength: 1
                     maxLength: 1024
                     nullable: true
                   aliases:
                     type: array
-                    description: More names that clients may call the model.
+                    description: Clients may also call the model by these names.
                     maxItems: 64
                     items:
                       type: string
@@ -114,19 +114,20 @@ spec:
                     nullable: true
                   chatTemplate:
                     type: string
-                    description: 'A Jinja chat template of up to 32,768 characters. Unset: the model''s.'
+                    description: 'This Jinja template, of up to 32,768 characters, renders chats. Unset: the model''s.'
                     minLength: 1
                     maxLength: 32768
                     nullable: true
                   replyFormat:
                     type: string
-                    description: How the model writes its reasoning and its tool calls. auto goes by the chat template.
+                    description: This says how the model writes its reasoning and its tool calls. auto goes by the
+                      chat template.
                     default: auto
                     nullable: true
                     pattern: ^(auto|hermes|llama3|qwen-xml|glm|deepseek|deepseek-r1|mistral|mistral-nemo|minimax|granite|gemma4|harmony)$
                   dtype:
                     type: string
-                    description: The type of unquantised numbers. auto is 16 bits on a GPU, and on a CPU with bfloat16
+                    description: Unquantised numbers have this type. auto is 16 bits on a GPU or a CPU with bfloat16
                       instructions.
                     default: auto
                     nullable: true
@@ -140,150 +141,155 @@ spec:
                     pattern: ^(auto|float8)$
                   maxLength:
                     type: integer
-                    description: 'The most tokens of prompt and output together. Unset: the model''s.'
+                    description: 'A prompt and its output may have this many tokens together. Unset: the model''s
+                      limit.'
                     minimum: 1
                     maximum: 2147483647
                     nullable: true
                   configOverrides:
                     type: object
-                    description: Merged into the model's config.json, such as the rope_parameters that turn YaRN
-                      on.
+                    description: These are merged into the model's config.json, such as the rope_parameters that
+                      turn YaRN on.
                     x-kubernetes-preserve-unknown-fields: true
                     nullable: true
                   randomWeights:
                     type: boolean
-                    description: Serve seeded noise in the model's shape, from its config alone, for benchmarks.
+                    description: Workers serve seeded noise in the model's shape, from its config alone, for benchmarks.
                     default: false
                     nullable: true
                   tokenSecretRef:
                     type: object
-                    description: The hub token, for a gated or private model.
+                    description: This Secret holds the hub token, for a gated or private model.
                     required:
                     - name
                     - key
                     properties:
                       name:
                         type: string
-                        description: A Secret in the deployment's namespace.
+                        description: This names a Secret the deployment's namespace.
                         minLength: 1
                         maxLength: 1024
                       key:
                         type: string
-                        description: The key within that Secret.
+                        description: The value is read from this key of the Secret.
                         minLength: 1
                         maxLength: 1024
                     nullable: true
                   claimName:
                     type: string
-                    description: A PersistentVolumeClaim, mounted at /models, that holds the weights or a hub cache.
+                    description: This PersistentVolumeClaim is mounted at /models, and holds the weights or a hub
+                      cache.
                     minLength: 1
                     maxLength: 1024
                     nullable: true
               image:
                 type: string
-                description: 'The workers'' image. Unset: the chart''s.'
+                description: 'Workers run this image. Unset: the chart''s.'
                 minLength: 1
                 maxLength: 1024
                 nullable: true
               device:
                 type: string
-                description: 'Where the model runs. Unset: the chart''s default, or what the laptop has.'
+                description: 'The model runs on this device. Unset: the chart''s default, or what the laptop has.'
                 nullable: true
                 pattern: ^(cuda|cpu)$
               blockSize:
                 type: integer
-                description: Tokens per KV block.
+                description: A KV block holds this many tokens.
                 minimum: 1
                 maximum: 1024
                 default: 16
                 nullable: true
               retry:
                 type: integer
-                description: Raise it to replace the workers, which revives a failed deployment and closes its gates.
+                description: Raising this replaces the workers, which revives a failed deployment and closes its
+                  gates.
                 minimum: 0
                 maximum: 2147483647
                 default: 0
                 nullable: true
               ctx:
                 type: object
-                description: The prefill workers. With 0 replicas, GEN prefills for itself.
+                description: CTX workers prefill prompts workers. With 0 replicas, GEN prefills for itself.
                 default: {}
                 properties:
                   replicas:
                     type: integer
-                    description: 'How many routers or workers. Unset: starts at 1, and an autoscaler may own it.'
+                    description: 'This many routers or workers run. Unset: starts at 1, and an autoscaler may own
+                      it.'
                     minimum: 0
                     maximum: 2147483647
                     nullable: true
                   resources:
                     type: object
-                    description: The container's requests and limits.
+                    description: These are the container's requests and limits.
                     x-kubernetes-preserve-unknown-fields: true
                     nullable: true
                   podTemplate:
                     type: object
-                    description: Merged into the pod template as kubectl would. The container is named worker or
-                      router.
+                    description: This is merged into the pod template as kubectl would. The container is named worker
+                      or router.
                     x-kubernetes-preserve-unknown-fields: true
                     nullable: true
                   tensorParallel:
                     type: integer
-                    description: How many ranks share a worker's model. Each takes one nvidia.com/gpu.
+                    description: This many ranks share a worker's model. Each takes one nvidia.com/gpu.
                     minimum: 1
                     maximum: 64
                     default: 1
                     nullable: true
                   nodes:
                     type: integer
-                    description: How many pods make one worker. Its ranks are spread evenly over them.
+                    description: This many pods make one worker. Its ranks are spread evenly over them.
                     minimum: 1
                     maximum: 64
                     default: 1
                     nullable: true
                   maxBatchSize:
                     type: integer
-                    description: The most requests that a worker holds blocks for. It holds no more than maxBatchTokens
-                      either.
+                    description: A worker holds blocks for at most this many requests, and never for more than maxBatchTokens.
                     minimum: 1
                     maximum: 4096
                     default: 256
                     nullable: true
                   maxBatchTokens:
                     type: integer
-                    description: 'The most tokens in a step. Unset: 8192 on a GPU, 512 on a CPU.'
+                    description: 'A step has at most this many tokens a step. Unset: 8192 on a GPU, 512 on a CPU.'
                     minimum: 1
                     maximum: 2147483647
                     nullable: true
                   kvCache:
                     type: object
-                    description: The pool of KV blocks.
+                    description: This configures each worker's pool of KV blocks.
                     default: {}
                     properties:
                       maxTokens:
                         type: integer
-                        description: 'The pool''s size, rounded down to whole blocks. Unset: by free memory.'
+                        description: 'The pool holds this many tokens, rounded down to whole blocks. Unset: free
+                          memory decides.'
                         minimum: 1
                         maximum: 2147483647
                         nullable: true
                       prefixCaching:
                         type: boolean
-                        description: Keep finished blocks for later prompts that start the same way.
+                        description: A worker keeps finished blocks for later prompts that start the same way.
                         default: true
                         nullable: true
                       connector:
                         type: object
-                        description: Where to keep finished blocks beyond the pool.
+                        description: A connector keeps finished blocks outside the pool.
                         required:
                         - name
                         properties:
                           name:
                             type: string
-                            description: memory, disk, or the entry point of a package in the image.
+                            description: The connector is memory, disk, or the entry point of a package in the image.
                             minLength: 1
                             maxLength: 1024
                           options:
                             type: object
-                            description: The connector's own. disk needs path, and both built-in ones take maxBytes.
+                            description: The connector gets these options. disk needs path, and both built-in ones
+                              take maxBytes.
                             x-kubernetes-preserve-unknown-fields: true
                             nullable: true
                         nullable: true
@@ -301,84 +307,86 @@ spec:
                   message: tensorParallel counts the ranks of all nodes, so it must be a multiple of nodes
               gen:
                 type: object
-                description: The decode workers.
+                description: GEN workers decode.
                 default: {}
                 properties:
                   replicas:
                     type: integer
-                    description: 'How many routers or workers. Unset: starts at 1, and an autoscaler may own it.'
+                    description: 'This many routers or workers run. Unset: starts at 1, and an autoscaler may own
+                      it.'
                     minimum: 0
                     maximum: 2147483647
                     nullable: true
                   resources:
                     type: object
-                    description: The container's requests and limits.
+                    description: These are the container's requests and limits.
                     x-kubernetes-preserve-unknown-fields: true
                     nullable: true
                   podTemplate:
                     type: object
-                    description: Merged into the pod template as kubectl would. The container is named worker or
-                      router.
+                    description: This is merged into the pod template as kubectl would. The container is named worker
+                      or router.
                     x-kubernetes-preserve-unknown-fields: true
                     nullable: true
                   tensorParallel:
                     type: integer
-                    description: How many ranks share a worker's model. Each takes one nvidia.com/gpu.
+                    description: This many ranks share a worker's model. Each takes one nvidia.com/gpu.
                     minimum: 1
                     maximum: 64
                     default: 1
                     nullable: true
                   nodes:
                     type: integer
-                    description: How many pods make one worker. Its ranks are spread evenly over them.
+                    description: This many pods make one worker. Its ranks are spread evenly over them.
                     minimum: 1
                     maximum: 64
                     default: 1
                     nullable: true
                   maxBatchSize:
                     type: integer
-                    description: The most requests that a worker holds blocks for. It holds no more than maxBatchTokens
-                      either.
+                    description: A worker holds blocks for at most this many requests, and never for more than maxBatchTokens.
                     minimum: 1
                     maximum: 4096
                     default: 256
                     nullable: true
                   maxBatchTokens:
                     type: integer
-                    description: 'The most tokens in a step. Unset: 8192 on a GPU, 512 on a CPU.'
+                    description: 'A step has at most this many tokens a step. Unset: 8192 on a GPU, 512 on a CPU.'
                     minimum: 1
                     maximum: 2147483647
                     nullable: true
                   kvCache:
                     type: object
-                    description: The pool of KV blocks.
+                    description: This configures each worker's pool of KV blocks.
                     default: {}
                     properties:
                       maxTokens:
                         type: integer
-                        description: 'The pool''s size, rounded down to whole blocks. Unset: by free memory.'
+                        description: 'The pool holds this many tokens, rounded down to whole blocks. Unset: free
+                          memory decides.'
                         minimum: 1
                         maximum: 2147483647
                         nullable: true
                       prefixCaching:
                         type: boolean
-                        description: Keep finished blocks for later prompts that start the same way.
+                        description: A worker keeps finished blocks for later prompts that start the same way.
                         default: true
                         nullable: true
                       connector:
                         type: object
-                        description: Where to keep finished blocks beyond the pool.
+                        description: A connector keeps finished blocks outside the pool.
                         required:
                         - name
                         properties:
                           name:
                             type: string
-                            description: memory, disk, or the entry point of a package in the image.
+                            description: The connector is memory, disk, or the entry point of a package in the image.
                             minLength: 1
                             maxLength: 1024
                           options:
                             type: object
-                            description: The connector's own. disk needs path, and both built-in ones take maxBytes.
+                            description: The connector gets these options. disk needs path, and both built-in ones
+                              take maxBytes.
                             x-kubernetes-preserve-unknown-fields: true
                             nullable: true
                         nullable: true
@@ -392,8 +400,8 @@ spec:
                     pattern: ^(Surge|InPlace)$
                   speculativeTokens:
                     type: integer
-                    description: 'The most tokens to draft from n-grams of the prompt and output, and verify in
-                      one step. 0: none.'
+                    description: 'A step verifies up to this many tokens, drafted from n-grams of the prompt and
+                      output. 0: none.'
                     minimum: 0
                     maximum: 32
                     default: 0
@@ -404,35 +412,37 @@ spec:
                   message: tensorParallel counts the ranks of all nodes, so it must be a multiple of nodes
               router:
                 type: object
-                description: The front door, which speaks OpenAI's and Anthropic's APIs.
+                description: The router serves OpenAI's and Anthropic's APIs.
                 default: {}
                 properties:
                   replicas:
                     type: integer
-                    description: 'How many routers or workers. Unset: starts at 1, and an autoscaler may own it.'
+                    description: 'This many routers or workers run. Unset: starts at 1, and an autoscaler may own
+                      it.'
                     minimum: 0
                     maximum: 2147483647
                     nullable: true
                   resources:
                     type: object
-                    description: The container's requests and limits.
+                    description: These are the container's requests and limits.
                     x-kubernetes-preserve-unknown-fields: true
                     nullable: true
                   podTemplate:
                     type: object
-                    description: Merged into the pod template as kubectl would. The container is named worker or
-                      router.
+                    description: This is merged into the pod template as kubectl would. The container is named worker
+                      or router.
                     x-kubernetes-preserve-unknown-fields: true
                     nullable: true
                   policy:
                     type: string
-                    description: How a worker is chosen. PrefixAware prefers one that has the prompt's start cached.
+                    description: The policy chooses a worker is chosen. PrefixAware prefers one that has the prompt's
+                      start cached.
                     default: PrefixAware
                     nullable: true
                     pattern: ^(PrefixAware|LeastLoaded|RoundRobin)$
                   maxRetries:
                     type: integer
-                    description: How many further attempts a request gets in a row without a new token.
+                    description: A request gets this many further attempts in a row without a new token.
                     minimum: 0
                     maximum: 2147483647
                     default: 2
@@ -447,46 +457,47 @@ spec:
                     nullable: true
                   localPrefillFallback:
                     type: boolean
-                    description: Let GEN prefill for itself when no CTX matches it.
+                    description: If this is true, GEN prefills for itself when no CTX matches it.
                     default: true
                     nullable: true
                   maxQueuedRequests:
                     type: integer
-                    description: How many choices may wait for a place on a GEN. More get a 429.
+                    description: This many choices may wait for a place on a GEN. More get a 429.
                     minimum: 0
                     maximum: 2147483647
                     default: 1024
                     nullable: true
                   queueTimeoutSeconds:
                     type: number
-                    description: How long a request waits for a place and KV blocks on a GEN, or for a dead GEN's
-                      replacement.
+                    description: A request waits this long waits for a place and KV blocks on a GEN, or for a dead
+                      GEN's replacement.
                     minimum: 0
                     maximum: 10000000
                     default: 60
                     nullable: true
                   apiKeySecretRef:
                     type: object
-                    description: Keys for clients that belong to no tenant, one on each line. With no tenants, unset
-                      needs no key.
+                    description: 'This Secret has keys for clients of no tenant, one a line. Unset with no tenants:
+                      no key is needed.'
                     required:
                     - name
                     - key
                     properties:
                       name:
                         type: string
-                        description: A Secret in the deployment's namespace.
+                        description: This names a Secret the deployment's namespace.
                         minLength: 1
                         maxLength: 1024
                       key:
                         type: string
-                        description: The key within that Secret.
+                        description: The value is read from this key of the Secret.
                         minLength: 1
                         maxLength: 1024
                     nullable: true
                   tenants:
                     type: array
-                    description: Teams that each have their own keys, prefix cache and share of the workers.
+                    description: Tenants are teams that each have their own keys, prefix cache and share of the
+                      workers.
                     maxItems: 256
                     items:
                       type: object
@@ -496,30 +507,31 @@ spec:
                       properties:
                         name:
                           type: string
-                          description: Up to 63 lower-case letters, digits and hyphens, by which metrics and logs
-                            know the tenant.
+                          description: Metrics and logs use this name, of up to 63 lower-case letters, digits and
+                            hyphens.
                           pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
                           maxLength: 63
                         keySecretRef:
                           type: object
-                          description: The tenant's keys, one on each line.
+                          description: This Secret holds the tenant's keys, one on each line.
                           required:
                           - name
                           - key
                           properties:
                             name:
                               type: string
-                              description: A Secret in the deployment's namespace.
+                              description: This names a Secret the deployment's namespace.
                               minLength: 1
                               maxLength: 1024
                             key:
                               type: string
-                              description: The key within that Secret.
+                              description: The value is read from this key of the Secret.
                               minLength: 1
                               maxLength: 1024
                         weight:
                           type: number
-                          description: Its share of the queue, and of the tokens that are served while others wait.
+                          description: The weight sets a tenant's share of the queue, and of the tokens served while
+                            others wait.
                           minimum: 0.01
                           maximum: 10000
                           default: 1
@@ -533,8 +545,8 @@ spec:
                           nullable: true
                         tokensPerMinute:
                           type: integer
-                          description: 'The most tokens of prompts and output that it may use, on each router. Unset:
-                            no limit.'
+                          description: 'The tenant may use this many prompt and output tokens a minute, on each
+                            router. Unset: no limit.'
                           minimum: 1
                           maximum: 2147483647
                           nullable: true
@@ -544,14 +556,14 @@ spec:
                     - name
                   unknownParameters:
                     type: string
-                    description: What becomes of a request's unknown parameters. Ignore lists them in a response
-                      header.
+                    description: This says what becomes of a request's unknown parameters. Ignore lists them in
+                      a response header.
                     default: Refuse
                     nullable: true
                     pattern: ^(Refuse|Ignore)$
                   allowedOrigins:
                     type: array
-                    description: The origins whose pages may call the API, such as https://chat.example.com, or
+                    description: Pages from these origins may call the API, such as https://chat.example.com, or
                       * for all.
                     maxItems: 64
                     items:
@@ -562,48 +574,50 @@ spec:
                 nullable: true
               fillGate:
                 type: object
-                description: 'For benchmarks: hold each GEN until a full batch has arrived.'
+                description: For benchmarks, a fill gate holds each GEN until a full batch has arrived.
                 required:
                 - target
                 properties:
                   target:
                     type: integer
-                    description: How many requests each GEN collects before its first forward pass.
+                    description: Each GEN collects this many requests before its first forward pass.
                     minimum: 1
                     maximum: 2147483647
                   stallTimeoutSeconds:
                     type: number
-                    description: 'How long a fill may go without progress. 0: no bound.'
+                    description: 'A fill may go this long without progress. 0: no bound.'
                     minimum: 0
                     maximum: 10000000
                     default: 600
                     nullable: true
                   skipContext:
                     type: boolean
-                    description: Use no CTX. KV is noise, so the text is meaningless, and EOS is ignored.
+                    description: The deployment uses no CTX. KV is noise, so the text is meaningless, and EOS is
+                      ignored.
                     default: false
                     nullable: true
                   once:
                     type: boolean
-                    description: 'Run as a job: Succeeded after the first full batch, Failed on the first stall.'
+                    description: 'The deployment runs as a job: Succeeded after the first full batch, Failed on
+                      the first stall.'
                     default: false
                     nullable: true
                 nullable: true
               recovery:
                 type: object
-                description: Deadlines and the restart budget.
+                description: This sets the deadlines and the restart budget.
                 default: {}
                 properties:
                   peerTimeoutSeconds:
                     type: number
-                    description: The silence after which a router or a worker is taken for lost.
+                    description: A router or a worker is taken for lost after this much silence.
                     minimum: 1
                     maximum: 10000000
                     default: 5
                     nullable: true
                   stallTimeoutSeconds:
                     type: number
-                    description: How long an engine may go without finishing a step, or a front without answering
+                    description: An engine may go this long without finishing a step, and a front without answering
                       its probe.
                     minimum: 1
                     maximum: 10000000
@@ -611,59 +625,60 @@ spec:
                     nullable: true
                   drainSeconds:
                     type: number
-                    description: How long running requests may go on after SIGTERM.
+                    description: Running requests may go on for this long after SIGTERM.
                     minimum: 0
                     maximum: 10000000
                     default: 60
                     nullable: true
                   maxRestarts:
                     type: integer
-                    description: 'How many crashes and stalls each role may have within the window. Unset: 3 for
-                      each of its replicas.'
+                    description: 'Each role may have this many crashes and stalls within the window. Unset: 3 for
+                      each replica.'
                     minimum: 0
                     maximum: 2147483647
                     nullable: true
                   windowSeconds:
                     type: number
-                    description: How long a crash or a stall counts.
+                    description: A crash or a stall counts against maxRestarts for this long.
                     minimum: 1
                     maximum: 10000000
                     default: 600
                     nullable: true
                   schedulingTimeoutSeconds:
                     type: number
-                    description: How long some pods of a worker may hold their nodes while its others have none.
+                    description: Some pods of a worker may hold their nodes for this long while its others have
+                      none.
                     minimum: 1
                     maximum: 10000000
                     default: 300
                     nullable: true
                   releaseWorkers:
                     type: boolean
-                    description: 'Remove the workers once the deployment has failed or succeeded. Unset: true with
+                    description: 'Workers are removed once the deployment has failed or succeeded. Unset: true with
                       a fill gate.'
                     nullable: true
                 nullable: true
               targets:
                 type: object
-                description: The latencies to aim for. With them, a role that has time to spare takes the other's
-                  work.
+                description: These are the latencies to aim for. With them, a role that has time to spare takes
+                  the other's work.
                 required:
                 - ttftSeconds
                 - itlSeconds
                 properties:
                   ttftSeconds:
                     type: number
-                    description: The longest that a request should wait for its first token.
+                    description: A request should wait at most this long for its first token.
                     minimum: 0.001
                     maximum: 100000
                   itlSeconds:
                     type: number
-                    description: The longest that the mean gap between a request's tokens should be.
+                    description: The mean gap between a request's tokens should be at most this long.
                     minimum: 0.001
                     maximum: 100000
                   percentile:
                     type: number
-                    description: The percentage of requests that should meet both.
+                    description: This percentage of requests should meet both targets.
                     minimum: 1
                     maximum: 99.99
                     default: 90
@@ -671,26 +686,27 @@ spec:
                 nullable: true
               autoscale:
                 type: object
-                description: Let the measured traffic and the targets decide the number of CTX and GEN workers.
+                description: The autoscaler sets the number of CTX and GEN workers from the measured traffic and
+                  the targets.
                 required:
                 - maxWorkers
                 properties:
                   minWorkers:
                     type: integer
-                    description: The fewest CTX and GEN workers together. With 0, an idle deployment sleeps until
-                      a request comes.
+                    description: At least this many workers run, CTX and GEN together. With 0, an idle deployment
+                      sleeps.
                     minimum: 0
                     maximum: 1000
                     default: 1
                     nullable: true
                   maxWorkers:
                     type: integer
-                    description: The most CTX and GEN workers together.
+                    description: At most this many workers run, CTX and GEN together.
                     minimum: 1
                     maximum: 1000
                   wakeTimeoutSeconds:
                     type: number
-                    description: How long the router holds a request while a sleeping deployment starts a worker.
+                    description: The router holds a request for this long while a sleeping deployment starts a worker.
                     minimum: 1
                     maximum: 10000000
                     default: 600
@@ -726,8 +742,8 @@ spec:
                 type: array
                 items:
                   type: object
-                  description: Ours are Ready, Reconciling and Stalled. Those of other controllers are kept as they
-                    are.
+                  description: disagg sets Ready, Reconciling and Stalled. It keeps other controllers' conditions
+                    as they are.
                   required:
                   - type
                   - status
@@ -779,7 +795,7 @@ spec:
                     type: string
               restarts:
                 type: integer
-                description: Since the spec last changed.
+                description: This counts the restarts since the spec last changed.
               lastFault:
                 type: object
                 required:
@@ -789,7 +805,7 @@ spec:
                 properties:
                   reason:
                     type: string
-                    description: The `reason` of a fault, and of the condition that reports it.
+                    description: A fault, and the condition that reports it, has one of these as its `reason`.
                   message:
                     type: string
                   worker:
@@ -799,7 +815,7 @@ spec:
                     format: date-time
               lastStarts:
                 type: array
-                description: For each role, the stages of the latest start of a worker.
+                description: Each role has an entry with the stages of its latest start of a worker.
                 items:
                   type: object
                   required:
@@ -810,7 +826,7 @@ spec:
                   properties:
                     time:
                       type: string
-                      description: When it began to serve.
+                      description: The worker began to serve at this time.
                       format: date-time
                     stages:
                       type: array
@@ -830,7 +846,7 @@ spec:
                       type: string
               fillGate:
                 type: object
-                description: All gates together.
+                description: This combines the fill gates of all GEN workers.
                 required:
                 - target
                 properties:
@@ -840,14 +856,14 @@ spec:
                     type: integer
                   clampedFrom:
                     type: integer
-                    description: The target that the spec asks for, if a batch cannot be that large.
+                    description: This is the target that the spec asks for, if a batch cannot be that large.
                   arrived:
                     type: integer
                   ready:
                     type: integer
                   result:
                     type: object
-                    description: Measured over the steps at full batch only.
+                    description: A result is measured over the steps at full batch only.
                     required:
                     - time
                     - batchSize
@@ -858,7 +874,7 @@ spec:
                     properties:
                       time:
                         type: string
-                        description: When the batch had finished.
+                        description: The batch finished at this time.
                         format: date-time
                       batchSize:
                         type: integer
@@ -893,21 +909,21 @@ spec:
                     properties:
                       reason:
                         type: string
-                        description: The `reason` of a fault, and of the condition that reports it.
+                        description: A fault, and the condition that reports it, has one of these as its `reason`.
                       message:
                         type: string
                       number:
                         type: integer
-                        description: Counts this worker's failures, so that each is acted on once.
+                        description: A worker numbers its failures, so that each is acted on once.
                       culprit:
                         type: string
-                        description: 'The incarnation to blame: this worker''s, or that of the CTX that it waited
-                          for.'
+                        description: 'This is the incarnation to blame: this worker''s, or that of the CTX that
+                          it waited for.'
                   summary:
                     type: string
               autoscale:
                 type: object
-                description: The autoscaler's last decision.
+                description: This is the autoscaler's last decision.
                 required:
                 - ctx
                 - gen
@@ -925,27 +941,28 @@ spec:
                     type: string
                   time:
                     type: string
-                    description: When the counts last changed.
+                    description: The counts last changed at this time.
                     format: date-time
                   settling:
                     type: string
-                    description: Growing or Shrinking, until the workers match the counts.
+                    description: This is Growing or Shrinking, until the workers match the counts.
                   startSeconds:
                     type: number
-                    description: How long the last new workers took, from the decision until they served.
+                    description: The last new workers took this long, from the decision until they served.
                   attainment:
                     type: number
-                    description: The share of recent requests that met the targets. It is rewritten only when it
-                      has moved by 0.05.
+                    description: This share of recent requests met the targets. It is rewritten only when it has
+                      moved by 0.05.
                   predictedAttainment:
                     type: number
-                    description: The share that was forecast for the same requests.
+                    description: This is the share that was forecast for the same requests.
                   measuredAt:
                     type: string
                     format: date-time
               kvBytesPerSecond:
                 type: integer
-                description: As GEN measures its reads. It is rewritten only when it has changed by a quarter.
+                description: GEN measures this rate on its reads. It is rewritten only when it has changed by a
+                  quarter.
               advisories:
                 type: array
                 items:
@@ -962,7 +979,7 @@ spec:
                 type: array
                 items:
                   type: object
-                  description: A crash or a stall.
+                  description: An incident is a crash or a stall.
                   required:
                   - run
                   - component
@@ -971,19 +988,19 @@ spec:
                   properties:
                     run:
                       type: string
-                      description: The container or process that it ended.
+                      description: This is the container or process that the incident ended.
                     component:
                       type: string
                     reason:
                       type: string
-                      description: The `reason` of a fault, and of the condition that reports it.
+                      description: A fault, and the condition that reports it, has one of these as its `reason`.
                     time:
                       type: string
                       format: date-time
                     counts:
                       type: boolean
-                      description: Against the budget. One that does not is kept while its run can be seen, so that
-                        it is counted once.
+                      description: An incident that counts spends a restart. Any other is kept while its run is
+                        seen, to avoid repeats.
             default:
               observedGeneration: -1
         x-kubernetes-validations:

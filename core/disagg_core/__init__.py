@@ -1,1 +1,1 @@
-"""What the worker, the router, the operator and the command line agree on."""
+"""This package holds what the worker, the router, the operator and the command line share."""

@@ -1,4 +1,4 @@
-"""The secrets that a process is given in its environment, and checking a caller's against them."""
+"""This module reads secrets from the environment, and checks a caller's key against them."""
 
 import hashlib
 import hmac
@@ -11,7 +11,7 @@ API_KEY = "DISAGG_API_KEY"
 
 
 def key_variable(tenant: str) -> str:
-    """Names the variable, or in a pod the file, that has a tenant's keys. The empty name is for no tenant."""
+    """Returns the name of the variable or file that holds a tenant's keys. An empty name means no tenant."""
     return f"DISAGG_TENANT_KEY_{tenant.upper().replace('-', '_')}" if tenant else API_KEY
 
 
@@ -20,7 +20,7 @@ def split_keys(text: str) -> list[str]:
 
 
 def keys_in(variable: str) -> list[str]:
-    """One on each line. Exits if there is none, since serving everyone is not what was asked for."""
+    """Returns the keys in a variable. The process exits if there is none, rather than serve everyone."""
     keys = split_keys(os.environ.get(variable, ""))
     if not keys:
         sys.exit(f"{variable} holds no key. Check the Secret that it comes from.")
@@ -32,7 +32,7 @@ def worker_headers() -> dict[str, str]:
 
 
 def is_authorized(header: str, keys: Sequence[str]) -> bool:
-    """The time it takes tells nothing of a key's text or length, or of which key matched."""
+    """Checks a bearer token, in a time that reveals no key's text or length, nor which key matched."""
     scheme, _, given = header.strip().partition(" ")
     matches = [hmac.compare_digest(key_digest(given.strip()), key_digest(key)) for key in keys]
     return scheme.lower() == "bearer" and any(matches)

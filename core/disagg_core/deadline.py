@@ -1,4 +1,4 @@
-"""A deadline on the lack of progress, never on elapsed time."""
+"""A progress deadline bounds the time without progress, and never the total time."""
 
 from dataclasses import dataclass
 
@@ -6,9 +6,9 @@ from dataclasses import dataclass
 @dataclass
 class ProgressDeadline:
     timeout: float
-    """Zero means no bound."""
+    """A timeout of zero never expires."""
     last_progress: float | None = None
-    """None while the clock is not running."""
+    """The time of the last progress is None while the clock is stopped."""
 
     def progress(self, now: float) -> None:
         self.last_progress = now
@@ -29,5 +29,5 @@ class ProgressDeadline:
 
 
 def ping_interval(peer_timeout: float) -> float:
-    """aiohttp pings after this much silence, and gives up after half as much again."""
+    """Returns aiohttp's `heartbeat`: it pings after that much silence, and waits half as long again."""
     return peer_timeout * 2 / 3

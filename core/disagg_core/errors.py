@@ -1,10 +1,10 @@
-"""Why a request can fail, and why a worker can."""
+"""This module lists the ways in which a request or a worker can fail."""
 
 from enum import StrEnum
 
 
 class Code(StrEnum):
-    """The `code` of an error that a client sees."""
+    """A client sees one of these as the `code` of an error."""
 
     INVALID_REQUEST = "invalid_request"
     INVALID_GRAMMAR = "invalid_grammar"
@@ -32,7 +32,7 @@ class Code(StrEnum):
 
     @property
     def retryable(self) -> bool:
-        """Whether another attempt could end differently."""
+        """Returns whether another attempt could end differently."""
         return self.http_status == 502 or self is Code.WORKER_STALLED
 
 
@@ -62,7 +62,7 @@ ROLE_FAILED = {"ctx": Code.CTX_FAILED, "gen": Code.GEN_FAILED}
 
 
 class RequestError(Exception):
-    """Ends one request."""
+    """This error ends one request, and leaves the process serving."""
 
     def __init__(
         self, code: Code, message: str, param: str | None = None, *, final: bool = False, retry_after: int = 1
@@ -72,13 +72,13 @@ class RequestError(Exception):
         self.message = message
         self.param = param
         self.retry_after = retry_after
-        """How many seconds a client should wait after a 429."""
+        """A client should wait this many seconds after a 429."""
         self.final = final or code in GATE_FAILURES.values()
-        """Whether a client's retry would do harm, or hide the cause."""
+        """An error is final if a client's retry would do harm, or hide the cause."""
 
 
 class Reason(StrEnum):
-    """The `reason` of a fault, and of the condition that reports it."""
+    """A fault, and the condition that reports it, has one of these as its `reason`."""
 
     INVALID_SPEC = "InvalidSpec"
     INVALID_MODEL = "InvalidModel"
@@ -96,7 +96,7 @@ class Reason(StrEnum):
 
     @property
     def incurable(self) -> bool:
-        """Whether only a change of the spec can help."""
+        """Returns whether only a change of the spec can help."""
         return self in (Reason.INVALID_SPEC, Reason.INVALID_MODEL, Reason.INSUFFICIENT_KV_CACHE)
 
 
@@ -107,7 +107,7 @@ GATE_FAILURES = {
 
 
 class WorkerError(Exception):
-    """Keeps a worker from serving."""
+    """This error keeps a worker from serving."""
 
     def __init__(self, reason: Reason, message: str) -> None:
         super().__init__(message)

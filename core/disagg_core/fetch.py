@@ -1,4 +1,4 @@
-"""Asking a worker or a router for its status."""
+"""This module asks a worker or a router for its status."""
 
 from typing import TypeVar
 
@@ -14,7 +14,7 @@ UNANSWERED = (aiohttp.ClientError, OSError, ValidationError)  # a timeout is an 
 async def fetch_status(
     session: aiohttp.ClientSession, url: str, kind: type[R], timeout: float = 1, route: str = "status"
 ) -> R | None:
-    """None if it does not answer in time."""
+    """Returns the parsed answer, or None if no valid one comes in time."""
     try:
         async with session.get(f"{url}/{route}", timeout=aiohttp.ClientTimeout(timeout)) as response:
             return kind.model_validate_json(await response.read())

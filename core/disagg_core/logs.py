@@ -1,4 +1,4 @@
-"""A line of JSON for each record or, on a terminal, of text."""
+"""Each log record is written as a line of JSON, or as a line of text on a terminal."""
 
 import logging
 import os
@@ -28,6 +28,6 @@ def configure(name: str) -> None:
 
 
 def about(response_id: str, label: str | None, tenant: str) -> dict[str, str]:
-    """The fields by which one request is followed across router, CTX and GEN."""
+    """Returns the log fields by which one request is followed across router, CTX and GEN."""
     fields = {"request_id": label or response_id, "response_id": response_id}
     return fields | {"tenant": tenant} if tenant else fields

@@ -1,4 +1,4 @@
-"""Manifests as people write them: YAML in, and deployments or a message that names the field out."""
+"""This module reads YAML manifests into deployments, or says which field is wrong."""
 
 import functools
 import itertools
@@ -17,11 +17,11 @@ MAX_BYTES = 3 * 2**20  # the API server's limit on a request
 
 
 class ManifestError(Exception):
-    """One line for each thing that is wrong."""
+    """The message has one line for each mistake in the manifest."""
 
 
 class _Loader(yaml.SafeLoader):
-    """Gives what kubectl would send, which is JSON."""
+    """This loader produces only JSON's types, as kubectl does."""
 
     expanded_size = 0
 
@@ -61,9 +61,9 @@ class _Loader(yaml.SafeLoader):
 
 
 # JSON has no dates, bytes or sets.
-for _tag, _instead in {"timestamp": "str", "binary": "str", "set": "map"}.items():
+for _tag, _replacement in {"timestamp": "str", "binary": "str", "set": "map"}.items():
     _Loader.add_constructor(
-        f"tag:yaml.org,2002:{_tag}", _Loader.yaml_constructors[f"tag:yaml.org,2002:{_instead}"]
+        f"tag:yaml.org,2002:{_tag}", _Loader.yaml_constructors[f"tag:yaml.org,2002:{_replacement}"]
     )
 
 # JSON and kubectl read 1e6 as a number, where PyYAML wants a point and a sign.
@@ -72,7 +72,7 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENTIAL, list("-+0
 
 
 def load(source: bytes) -> list[DisaggDeployment]:
-    """Every DisaggDeployment in a YAML or JSON file. Other kinds are skipped."""
+    """Returns every DisaggDeployment in a YAML or JSON file. Other kinds are skipped."""
     if len(source) > MAX_BYTES:
         raise ManifestError(f"the file is larger than {MAX_BYTES // 2**20} MiB")
     try:
@@ -81,17 +81,14 @@ def load(source: bytes) -> list[DisaggDeployment]:
         raise ManifestError(
             "not valid YAML: it is nested too deeply, or an alias is inside its own anchor"
         ) from None
-    except (
-        yaml.YAMLError,
-        ValueError,
-        LookupError,
-    ) as error:  # the last two are for a value that its tag refuses
+    except (yaml.YAMLError, ValueError, LookupError) as error:
+        # PyYAML raises the last two for a value that does not fit its tag.
         problem = str(error).replace('in "<byte string>", ', "at ")
         remedies = ["Indent with spaces, not tabs."] if "character '\\t'" in problem else []
         if "\N{NO-BREAK SPACE}".encode() in source:  # YAML complains some lines after it
             remedies.append(NO_BREAK_SPACE_HINT)
         raise ManifestError("\n".join([f"not valid YAML: {problem}", *remedies])) from None
-    deployments = [parse(document) for document in documents if _is_ours(document)]
+    deployments = [parse(document) for document in documents if _is_deployment(document)]
     if not deployments:
         kinds = ", ".join(sorted({str(document.get("kind", "no kind")) for document in documents}))
         found = f"no {KIND} found" + (f", only: {kinds}" if kinds else "")
@@ -115,6 +112,6 @@ def _objects(documents: Sequence[Any]) -> Iterator[dict[str, Any]]:
                 yield document
 
 
-def _is_ours(document: dict[str, Any]) -> bool:
-    """By either mark, so that a typo in the other is reported and not skipped."""
+def _is_deployment(document: dict[str, Any]) -> bool:
+    """Either the kind or the API group suffices, so a typo in the other is reported and not skipped."""
     return document.get("kind") == KIND or str(document.get("apiVersion")).startswith(GROUP)

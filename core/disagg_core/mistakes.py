@@ -1,4 +1,4 @@
-"""Says which field of a manifest is wrong, with the valid values or the nearest name."""
+"""This module says which field of a manifest is wrong, with the valid values or the nearest name."""
 
 import difflib
 from collections.abc import Iterator
@@ -11,7 +11,8 @@ from disagg_core.spec import DisaggDeployment, Section
 
 def _paths(section: type[Section]) -> Iterator[tuple[str, ...]]:
     for name, field in section.model_fields.items():
-        path, kind = (field.alias or name,), (get_args(field.annotation) or (field.annotation,))[0]
+        path = (field.alias or name,)
+        kind = (get_args(field.annotation) or (field.annotation,))[0]
         yield path
         if isinstance(kind, type) and issubclass(kind, Section):
             yield from (path + rest for rest in _paths(kind))
@@ -22,7 +23,8 @@ NO_BREAK_SPACE_HINT = "It has a no-break space, as text from a web page may. Use
 
 
 def explain(error: ErrorDetails) -> str:
-    path, given = tuple(map(str, error["loc"])), error["input"]
+    path = tuple(map(str, error["loc"]))
+    given = error["input"]
     if error["type"] == "extra_forbidden":
         problem = f"unknown field. {_hint(path[:-1], path[-1])}"
     elif error["type"] == "missing":

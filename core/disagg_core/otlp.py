@@ -1,4 +1,4 @@
-"""Spans that go to an OTLP receiver, through OpenTelemetry's SDK, which reads its own variables."""
+"""This module exports spans over OTLP through OpenTelemetry's SDK, which reads its own variables."""
 
 import os
 import threading
@@ -10,9 +10,10 @@ from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 
-from disagg_core.tracing import Attributes, Span, Tracer
+from disagg_core.spans import Attributes, Span, Tracer
 
-_LONGEST_HEADER = 512  # of tracestate that W3C asks to be passed on. A worker would refuse a very long one.
+# W3C asks that this much of a tracestate be passed on. A worker would refuse a very long header.
+_LONGEST_HEADER = 512
 _FLUSH_SECONDS = 1  # a receiver that is down must not hold up a process's exit
 
 
@@ -43,8 +44,8 @@ class OtlpSpan(Span):
 
 class OtlpTracer(Tracer):
     def __init__(self, component: str, instance: str) -> None:
-        ours = {"service.name": f"disagg-{component}", "service.instance.id": instance}
-        resource = Resource.create(ours).merge(OTELResourceDetector().detect())
+        defaults = {"service.name": f"disagg-{component}", "service.instance.id": instance}
+        resource = Resource.create(defaults).merge(OTELResourceDetector().detect())
         # This is not the global provider, with which FastAPI would add spans of its own for every probe.
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         self._provider.add_span_processor(BatchSpanProcessor(_exporter()))

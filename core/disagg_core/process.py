@@ -1,4 +1,4 @@
-"""How our processes start one another, and never outlive their parent."""
+"""This module sets up disagg's processes, and ensures that none outlives its parent."""
 
 import contextlib
 import ctypes
@@ -28,12 +28,12 @@ def child_environment(extra: dict[str, str]) -> dict[str, str]:
 
 
 def huge_pages() -> dict[str, str]:
-    """A step reads the weights and KV whole, which takes a CPU a tenth less time in huge pages."""
+    """Returns the variable that turns on huge pages, in which a CPU's step takes a tenth less time."""
     return {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")}
 
 
 def begin(name: str) -> None:
-    """What each of our processes does first."""
+    """Sets up logging, raises the limit on open files, and makes this process exit with its parent."""
     logs.configure(name)
     with contextlib.suppress(ValueError, OSError):  # a request takes three sockets, and shells allow 1,024
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -46,7 +46,10 @@ def begin(name: str) -> None:
 
 @contextlib.contextmanager
 def lasting_imports() -> Iterator[None]:
-    """What torch and transformers define stays for good, so searching it for garbage only delays a start."""
+    """Keeps the garbage collector off what is imported inside.
+
+    Those objects are never freed, so scanning them only delays a start.
+    """
     gc.disable()
     try:
         yield
@@ -56,7 +59,10 @@ def lasting_imports() -> Iterator[None]:
 
 
 def import_transformers_without_torch() -> None:
-    """Configs and tokenizers need none, and with it they import sympy and much else. It holds for good."""
+    """Imports transformers with torch hidden from it, for the life of the process.
+
+    Configs and tokenizers do not need torch, and with it they import sympy and much else.
+    """
     os.environ["TRANSFORMERS_VERBOSITY"] = "error"
     sys.modules["torch"] = None  # type: ignore[assignment]
     importlib.import_module("transformers")

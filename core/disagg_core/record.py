@@ -1,4 +1,4 @@
-"""JSON as our processes exchange it and store it."""
+"""This module has the base class for the JSON that disagg's processes exchange and store."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ Json = dict[str, Any]
 
 
 class Record(BaseModel):
-    """JSON that outlives a release, so a reader ignores the fields that it does not know."""
+    """A record may be read by another release, so a reader ignores the fields that it does not know."""
 
     model_config = ConfigDict(
         alias_generator=to_camel,

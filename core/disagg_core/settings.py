@@ -1,4 +1,4 @@
-"""What a worker or a router process is told: its part of the spec, and where it runs.
+"""Settings tell a worker or a router process its part of the spec, and where it runs.
 
 A change to these replaces the pod, so each holds only what its process uses.
 """
@@ -30,8 +30,9 @@ POD_NAME = "DISAGG_POD_NAME"
 ROUTER_PORT = 8000
 WORKER_PORT = 8100
 STATUS_PORT = 8101
-_ROUTERS_OWN = {"aliases", "chatTemplate", "replyFormat"}  # fields of the model that no worker needs
-DNS_CACHE_SECONDS = 35  # kubeadm's 30, and time for a router to ask again and load a tokenizer
+_ROUTER_ONLY = {"aliases", "chatTemplate", "replyFormat"}  # no worker needs these model fields
+# kubeadm's DNS caches for 30 s, and a router then needs time to ask again and load a tokenizer.
+DNS_CACHE_SECONDS = 35
 
 
 class Settings(Record):
@@ -44,7 +45,7 @@ class Settings(Record):
 
     @property
     def module(self) -> str:
-        """The module to run with these settings."""
+        """Returns the module to run with these settings."""
         return "disagg_router"
 
     @classmethod
@@ -68,24 +69,24 @@ class WorkerSettings(Settings):
     fill_gate: FillGate | None = None
     speculative_tokens: int = 0
     borrows: bool = False
-    """Whether it may be given the other role's work. The targets come with each request."""
+    """A worker that borrows may be given the other role's work. The targets come with each request."""
     ranks: int = 1
     nodes: int = 1
-    """The number of pods that the ranks are spread over. They are named GROUP-0, GROUP-1 and so on."""
+    """The ranks are spread over this many pods, which are named GROUP-0, GROUP-1 and so on."""
     front_address: str = ""
-    """The host and port of a group's first pod. `{pod}` stands for its name."""
+    """This is the host and port of a group's first pod. `{pod}` stands for its name."""
     join_timeout: float = 0
-    """How long a follower may fail to find its front."""
+    """A follower gives up after this many seconds without finding its front."""
     status_port: int | None = None
-    """Serves status and metrics too, and takes no orders, so that a NetworkPolicy can leave it open."""
+    """This extra port serves only status and metrics, so that a NetworkPolicy can leave it open."""
     transfers: bool = True
-    """Whether KV can move at all. Without it, NIXL is never loaded."""
+    """If this is false, the worker moves no KV and never loads NIXL."""
     local_ranks: int = 1
-    """How many ranks, of all workers, share this machine's memory, cores and GPUs."""
+    """This many ranks, of all workers, share this machine's memory, cores and GPUs."""
     local_index: int = 0
-    """This pod's first among them."""
+    """This is the index of this pod's first rank among the `local_ranks`."""
     last_words: str | None = None
-    """A file that outlives the process, for its fault."""
+    """The worker writes its fault to this file, which outlives the process."""
 
     @property
     def decodes(self) -> bool:
@@ -98,7 +99,7 @@ class WorkerSettings(Settings):
 
     @property
     def node(self) -> int:
-        """This pod's place in its group."""
+        """Returns this pod's index in its group."""
         return int(self.name.rpartition("-")[2]) if self.nodes > 1 else 0
 
     @property
@@ -117,7 +118,7 @@ class WorkerSettings(Settings):
         """`spec.image` may name a worker of 0.1.0, which refuses a model with an unknown field."""
         unused: list[tuple[str, Any]] = [("configOverrides", {}), ("kvDtype", "auto")]
         fields = serialize(model).items()
-        return {key: value for key, value in fields if (key, value) not in unused and key not in _ROUTERS_OWN}
+        return {key: value for key, value in fields if (key, value) not in unused and key not in _ROUTER_ONLY}
 
 
 class RouterSettings(Settings):
@@ -130,13 +131,13 @@ class RouterSettings(Settings):
     needs_api_key: bool = False
     tenants: list[Tenant] = []
     keys_folder: str | None = None
-    """Where the Secrets with clients' keys are mounted. Without it, the keys are in the environment."""
+    """The Secrets with clients' keys are mounted here. If it is unset, the keys are in the environment."""
     ignores_unknown_parameters: bool = False
     allowed_origins: list[str] = []
     policy: Policy
     worker_urls: list[str] = Field(default_factory=list)
     worker_service: str | None = None
-    """A DNS name with an address for each worker."""
+    """This DNS name has an address for each worker."""
     disaggregated: bool
     max_retries: int
     local_prefill_max_tokens: int
@@ -145,7 +146,7 @@ class RouterSettings(Settings):
     queue_timeout: float
     fill_gate: FillGate | None = None
     gated_workers: int = 0
-    """With a fill gate, how many workers there are when none is missing."""
+    """With a fill gate, this is the number of workers when none is missing."""
     targets: Targets | None = None
     wake_timeout: float | None = None
     """This is set if the deployment may scale to zero."""
@@ -165,7 +166,7 @@ def worker_settings(spec: Spec, role: Role, **placement: Any) -> WorkerSettings:
         borrows=spec.targets_in_force is not None,
         ranks=workers.tensor_parallel,
         nodes=workers.nodes,
-        # Twice as long, so that a front which has no node is not taken for one that cannot be reached.
+        # The timeout is doubled so that an unscheduled front is not taken for an unreachable one.
         join_timeout=2 * spec.recovery.scheduling_timeout_seconds if workers.nodes > 1 else 0,
         **_deadlines(spec),
         **{"device": spec.device, "local_ranks": workers.ranks_in_a_pod} | placement,

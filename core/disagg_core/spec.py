@@ -1,4 +1,4 @@
-"""The manifest. The CRD and the field reference are generated from these classes."""
+"""These classes define the manifest. The CRD and the field reference are generated from them."""
 
 import re
 from typing import Annotated, Any, Literal, Self
@@ -66,7 +66,7 @@ Timeout = Annotated[float, Field(ge=1, le=10**7)]
 
 
 class Section(BaseModel):
-    """A part of the manifest, read as strictly as the API server reads it."""
+    """A section is a part of the manifest, read as strictly as the API server reads it."""
 
     model_config = ConfigDict(
         alias_generator=to_camel,
@@ -89,38 +89,38 @@ class Section(BaseModel):
 
 class SecretRef(Section):
     name: Text
-    """A Secret in the deployment's namespace."""
+    """This names a Secret the deployment's namespace."""
     key: Text
-    """The key within that Secret."""
+    """The value is read from this key of the Secret."""
 
 
 class Model(Section):
     name: Text
-    """A Hugging Face hub id, or a directory of safetensors."""
+    """The model is a Hugging Face hub id, or a directory of safetensors."""
     revision: Text = "main"
-    """The hub branch, tag or commit."""
+    """The model is loaded from this hub branch, tag or commit."""
     served_name: Text | None = None
-    """What clients call the model. Unset: its name."""
+    """Clients call the model by this name. Unset: model.name."""
     aliases: Annotated[list[Text], Field(max_length=64)] = []
-    """More names that clients may call the model."""
+    """Clients may also call the model by these names."""
     chat_template: Annotated[str, Field(min_length=1, max_length=32_768)] | None = None
-    """A Jinja chat template of up to 32,768 characters. Unset: the model's."""
+    """This Jinja template, of up to 32,768 characters, renders chats. Unset: the model's."""
     reply_format: ReplyFormatName = "auto"
-    """How the model writes its reasoning and its tool calls. auto goes by the chat template."""
+    """This says how the model writes its reasoning and its tool calls. auto goes by the chat template."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    """The type of unquantised numbers. auto is 16 bits on a GPU, and on a CPU with bfloat16 instructions."""
+    """Unquantised numbers have this type. auto is 16 bits on a GPU or a CPU with bfloat16 instructions."""
     kv_dtype: Literal["auto", "float8"] = "auto"
     """float8 keeps KV in half the bytes of 16 bits, at a small cost in accuracy. auto is the dtype."""
     max_length: Size | None = None
-    """The most tokens of prompt and output together. Unset: the model's."""
+    """A prompt and its output may have this many tokens together. Unset: the model's limit."""
     config_overrides: dict[str, Any] = Field(default_factory=dict)
-    """Merged into the model's config.json, such as the rope_parameters that turn YaRN on."""
+    """These are merged into the model's config.json, such as the rope_parameters that turn YaRN on."""
     random_weights: bool = False
-    """Serve seeded noise in the model's shape, from its config alone, for benchmarks."""
+    """Workers serve seeded noise in the model's shape, from its config alone, for benchmarks."""
     token_secret_ref: SecretRef | None = None
-    """The hub token, for a gated or private model."""
+    """This Secret holds the hub token, for a gated or private model."""
     claim_name: Text | None = None
-    """A PersistentVolumeClaim, mounted at /models, that holds the weights or a hub cache."""
+    """This PersistentVolumeClaim is mounted at /models, and holds the weights or a hub cache."""
 
     @field_validator("chat_template")
     @classmethod
@@ -142,40 +142,40 @@ class Model(Section):
 
 class Connector(Section):
     name: Text
-    """memory, disk, or the entry point of a package in the image."""
+    """The connector is memory, disk, or the entry point of a package in the image."""
     options: dict[str, Any] = Field(default_factory=dict)
-    """The connector's own. disk needs path, and both built-in ones take maxBytes."""
+    """The connector gets these options. disk needs path, and both built-in ones take maxBytes."""
 
 
 class KVCache(Section):
     max_tokens: Size | None = None
-    """The pool's size, rounded down to whole blocks. Unset: by free memory."""
+    """The pool holds this many tokens, rounded down to whole blocks. Unset: free memory decides."""
     prefix_caching: bool = True
-    """Keep finished blocks for later prompts that start the same way."""
+    """A worker keeps finished blocks for later prompts that start the same way."""
     connector: Connector | None = None
-    """Where to keep finished blocks beyond the pool."""
+    """A connector keeps finished blocks outside the pool."""
 
 
 class Pods(Section):
     replicas: Count | None = None
-    """How many routers or workers. Unset: starts at 1, and an autoscaler may own it."""
+    """This many routers or workers run. Unset: starts at 1, and an autoscaler may own it."""
     resources: dict[str, Any] = Field(default_factory=dict)
-    """The container's requests and limits."""
+    """These are the container's requests and limits."""
     pod_template: dict[str, Any] = Field(default_factory=dict)
-    """Merged into the pod template as kubectl would. The container is named worker or router."""
+    """This is merged into the pod template as kubectl would. The container is named worker or router."""
 
 
 class Workers(Pods):
     tensor_parallel: Annotated[int, Field(ge=1, le=64)] = 1
-    """How many ranks share a worker's model. Each takes one nvidia.com/gpu."""
+    """This many ranks share a worker's model. Each takes one nvidia.com/gpu."""
     nodes: Annotated[int, Field(ge=1, le=64)] = 1
-    """How many pods make one worker. Its ranks are spread evenly over them."""
+    """This many pods make one worker. Its ranks are spread evenly over them."""
     max_batch_size: Annotated[int, Field(ge=1, le=4096)] = 256
-    """The most requests that a worker holds blocks for. It holds no more than maxBatchTokens either."""
+    """A worker holds blocks for at most this many requests, and never for more than maxBatchTokens."""
     max_batch_tokens: Size | None = None
-    """The most tokens in a step. Unset: 8192 on a GPU, 512 on a CPU."""
+    """A step has at most this many tokens a step. Unset: 8192 on a GPU, 512 on a CPU."""
     kv_cache: KVCache = KVCache()
-    """The pool of KV blocks."""
+    """This configures each worker's pool of KV blocks."""
     rollout: Literal["Surge", "InPlace"] = "Surge"
     """Surge starts a new pod before an old one goes. InPlace does the reverse, and needs no spare GPU."""
 
@@ -192,43 +192,43 @@ class Workers(Pods):
 
 class Decoders(Workers):
     speculative_tokens: Annotated[int, Field(ge=0, le=MAX_DRAFT_TOKENS)] = 0
-    """The most tokens to draft from n-grams of the prompt and output, and verify in one step. 0: none."""
+    """A step verifies up to this many tokens, drafted from n-grams of the prompt and output. 0: none."""
 
 
 class Tenant(Section):
     name: Annotated[str, Field(max_length=63, pattern="^[a-z0-9]([-a-z0-9]*[a-z0-9])?$")]
-    """Up to 63 lower-case letters, digits and hyphens, by which metrics and logs know the tenant."""
+    """Metrics and logs use this name, of up to 63 lower-case letters, digits and hyphens."""
     key_secret_ref: SecretRef
-    """The tenant's keys, one on each line."""
+    """This Secret holds the tenant's keys, one on each line."""
     weight: Annotated[float, Field(ge=0.01, le=10_000)] = 1
-    """Its share of the queue, and of the tokens that are served while others wait."""
+    """The weight sets a tenant's share of the queue, and of the tokens served while others wait."""
     priority: Annotated[int, Field(ge=-MAX_PRIORITY, le=MAX_PRIORITY)] = 0
     """Requests with a lower number go first."""
     tokens_per_minute: Size | None = None
-    """The most tokens of prompts and output that it may use, on each router. Unset: no limit."""
+    """The tenant may use this many prompt and output tokens a minute, on each router. Unset: no limit."""
 
 
 class Router(Pods):
     policy: Policy = "PrefixAware"
-    """How a worker is chosen. PrefixAware prefers one that has the prompt's start cached."""
+    """The policy chooses a worker is chosen. PrefixAware prefers one that has the prompt's start cached."""
     max_retries: Count = 2
-    """How many further attempts a request gets in a row without a new token."""
+    """A request gets this many further attempts in a row without a new token."""
     local_prefill_max_tokens: Count = 0
     """GEN prefills for itself when no more than this many tokens of the prompt are uncached there."""
     local_prefill_fallback: bool = True
-    """Let GEN prefill for itself when no CTX matches it."""
+    """If this is true, GEN prefills for itself when no CTX matches it."""
     max_queued_requests: Count = 1024
-    """How many choices may wait for a place on a GEN. More get a 429."""
+    """This many choices may wait for a place on a GEN. More get a 429."""
     queue_timeout_seconds: Seconds = 60
-    """How long a request waits for a place and KV blocks on a GEN, or for a dead GEN's replacement."""
+    """A request waits this long waits for a place and KV blocks on a GEN, or for a dead GEN's replacement."""
     api_key_secret_ref: SecretRef | None = None
-    """Keys for clients that belong to no tenant, one on each line. With no tenants, unset needs no key."""
+    """This Secret has keys for clients of no tenant, one a line. Unset with no tenants: no key is needed."""
     tenants: Annotated[list[Tenant], Field(max_length=256)] = []
-    """Teams that each have their own keys, prefix cache and share of the workers."""
+    """Tenants are teams that each have their own keys, prefix cache and share of the workers."""
     unknown_parameters: Literal["Refuse", "Ignore"] = "Refuse"
-    """What becomes of a request's unknown parameters. Ignore lists them in a response header."""
+    """This says what becomes of a request's unknown parameters. Ignore lists them in a response header."""
     allowed_origins: Annotated[list[Text], Field(max_length=64)] = []
-    """The origins whose pages may call the API, such as https://chat.example.com, or * for all."""
+    """Pages from these origins may call the API, such as https://chat.example.com, or * for all."""
 
     @field_validator("tenants")
     @classmethod
@@ -240,39 +240,39 @@ class Router(Pods):
 
 class FillGate(Section):
     target: Size
-    """How many requests each GEN collects before its first forward pass."""
+    """Each GEN collects this many requests before its first forward pass."""
     stall_timeout_seconds: Seconds = 600
-    """How long a fill may go without progress. 0: no bound."""
+    """A fill may go this long without progress. 0: no bound."""
     skip_context: bool = False
-    """Use no CTX. KV is noise, so the text is meaningless, and EOS is ignored."""
+    """The deployment uses no CTX. KV is noise, so the text is meaningless, and EOS is ignored."""
     once: bool = False
-    """Run as a job: Succeeded after the first full batch, Failed on the first stall."""
+    """The deployment runs as a job: Succeeded after the first full batch, Failed on the first stall."""
 
 
 class Recovery(Section):
     peer_timeout_seconds: Timeout = 5
-    """The silence after which a router or a worker is taken for lost."""
+    """A router or a worker is taken for lost after this much silence."""
     stall_timeout_seconds: Timeout = 30
-    """How long an engine may go without finishing a step, or a front without answering its probe."""
+    """An engine may go this long without finishing a step, and a front without answering its probe."""
     drain_seconds: Seconds = 60
-    """How long running requests may go on after SIGTERM."""
+    """Running requests may go on for this long after SIGTERM."""
     max_restarts: Count | None = None
-    """How many crashes and stalls each role may have within the window. Unset: 3 for each of its replicas."""
+    """Each role may have this many crashes and stalls within the window. Unset: 3 for each replica."""
     window_seconds: Timeout = 600
-    """How long a crash or a stall counts."""
+    """A crash or a stall counts against maxRestarts for this long."""
     scheduling_timeout_seconds: Timeout = 300
-    """How long some pods of a worker may hold their nodes while its others have none."""
+    """Some pods of a worker may hold their nodes for this long while its others have none."""
     release_workers: bool | None = None
-    """Remove the workers once the deployment has failed or succeeded. Unset: true with a fill gate."""
+    """Workers are removed once the deployment has failed or succeeded. Unset: true with a fill gate."""
 
 
 class Targets(Section):
     ttft_seconds: Annotated[float, Field(ge=0.001, le=10**5)]
-    """The longest that a request should wait for its first token."""
+    """A request should wait at most this long for its first token."""
     itl_seconds: Annotated[float, Field(ge=0.001, le=10**5)]
-    """The longest that the mean gap between a request's tokens should be."""
+    """The mean gap between a request's tokens should be at most this long."""
     percentile: Annotated[float, Field(ge=1, le=99.99)] = 90
-    """The percentage of requests that should meet both."""
+    """This percentage of requests should meet both targets."""
 
     def met_by(self, first_token_seconds: float, mean_gap_seconds: float) -> bool:
         return first_token_seconds <= self.ttft_seconds and mean_gap_seconds <= self.itl_seconds
@@ -280,38 +280,38 @@ class Targets(Section):
 
 class Autoscale(Section):
     min_workers: Annotated[int, Field(ge=0, le=MAX_WORKERS)] = 1
-    """The fewest CTX and GEN workers together. With 0, an idle deployment sleeps until a request comes."""
+    """At least this many workers run, CTX and GEN together. With 0, an idle deployment sleeps."""
     max_workers: Annotated[int, Field(ge=1, le=MAX_WORKERS)]
-    """The most CTX and GEN workers together."""
+    """At most this many workers run, CTX and GEN together."""
     wake_timeout_seconds: Timeout = 600
-    """How long the router holds a request while a sleeping deployment starts a worker."""
+    """The router holds a request for this long while a sleeping deployment starts a worker."""
 
 
 class Spec(Section):
     model: Model
-    """What to serve."""
+    """The deployment serves this model."""
     image: Text | None = None
-    """The workers' image. Unset: the chart's."""
+    """Workers run this image. Unset: the chart's."""
     device: Device | None = None
-    """Where the model runs. Unset: the chart's default, or what the laptop has."""
+    """The model runs on this device. Unset: the chart's default, or what the laptop has."""
     block_size: Annotated[int, Field(ge=1, le=1024)] = 16
-    """Tokens per KV block."""
+    """A KV block holds this many tokens."""
     retry: Count = 0
-    """Raise it to replace the workers, which revives a failed deployment and closes its gates."""
+    """Raising this replaces the workers, which revives a failed deployment and closes its gates."""
     ctx: Workers = Workers()
-    """The prefill workers. With 0 replicas, GEN prefills for itself."""
+    """CTX workers prefill prompts workers. With 0 replicas, GEN prefills for itself."""
     gen: Decoders = Decoders()
-    """The decode workers."""
+    """GEN workers decode."""
     router: Router = Router()
-    """The front door, which speaks OpenAI's and Anthropic's APIs."""
+    """The router serves OpenAI's and Anthropic's APIs."""
     fill_gate: FillGate | None = None
-    """For benchmarks: hold each GEN until a full batch has arrived."""
+    """For benchmarks, a fill gate holds each GEN until a full batch has arrived."""
     recovery: Recovery = Recovery()
-    """Deadlines and the restart budget."""
+    """This sets the deadlines and the restart budget."""
     targets: Targets | None = None
-    """The latencies to aim for. With them, a role that has time to spare takes the other's work."""
+    """These are the latencies to aim for. With them, a role that has time to spare takes the other's work."""
     autoscale: Autoscale | None = None
-    """Let the measured traffic and the targets decide the number of CTX and GEN workers."""
+    """The autoscaler sets the number of CTX and GEN workers from the measured traffic and the targets."""
 
     @model_validator(mode="after")
     def _gate_can_fill(self) -> Self:

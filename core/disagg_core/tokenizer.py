@@ -1,4 +1,4 @@
-"""Loading a tokenizer from the files that a worker has read, so that GEN and the router have the same one."""
+"""This module loads a tokenizer from a worker's files, so that GEN and the router have the same one."""
 
 import json
 import re

@@ -1,37 +1,14 @@
-"""Spans for a request's trace. They do nothing, and OpenTelemetry is not imported, unless it is set up."""
+"""This module chooses a process's tracer. It imports OpenTelemetry only if traces are to be exported."""
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
-Attributes = Mapping[str, str | int | float]
-"""These never hold a prompt, an answer or an error's message, which may quote either."""
+from disagg_core.spans import NO_SPAN, Span, Tracer
+
+__all__ = ["NO_SPAN", "Span", "Tracer", "from_environment"]
 
 _ENDPOINT_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
-
-
-class Span:
-    def child(self, name: str, attributes: Attributes | None = None) -> "Span":
-        return self
-
-    def record(self, name: str, start: float, end: float) -> None:
-        """Adds a child that has already ended. The times are those of `time.time`."""
-
-    def end(self, attributes: Attributes | None = None, *, error: str | None = None) -> None:
-        pass
-
-    def headers(self) -> dict[str, str]:
-        """Returns the headers with which another process continues the trace."""
-        return {}
-
-
-NO_SPAN = Span()
-
-
-class Tracer:
-    def start(self, name: str, headers: Mapping[str, str]) -> Span:
-        """Starts the span of a request that has come with these headers."""
-        return NO_SPAN
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""The messages between a router and a worker, and between GEN and CTX. All travel as JSON.
+"""These messages travel as JSON between a router and a worker, and between GEN and CTX.
 
 They are plain dataclasses because the engine makes one for every token.
 """
@@ -16,7 +16,7 @@ from disagg_core.errors import Code
 HEARTBEAT_SECONDS = 0.2
 MAX_LOGPROBS = 20
 MAX_PARSER_ITEMS = 20_000
-"""The most ways on that a grammar may have at one place. Each optional property of a schema takes four."""
+"""A grammar may have this many parser items at one position. A schema's optional property takes four."""
 TX_SEGMENT_VARIABLE = "UCX_TCP_TX_SEG_SIZE"
 RX_SEGMENT_VARIABLE = "UCX_TCP_RX_SEG_SIZE"
 
@@ -31,7 +31,7 @@ LogprobCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 
 
 def digest(tokens: Sequence[int], parent: bytes = b"") -> bytes:
-    """Collision-resistant, because a match is taken as proof that KV belongs to a prompt."""
+    """The hash is collision-resistant, because a match is taken as proof that KV belongs to a prompt."""
     return hashlib.sha256(parent + struct.pack(f"<{len(tokens)}I", *tokens)).digest()
 
 
@@ -41,17 +41,17 @@ def digest(tokens: Sequence[int], parent: bytes = b"") -> bytes:
 @dataclass(slots=True)
 class Heartbeat:
     router: str
-    """The router's incarnation."""
+    """This is the router's incarnation."""
     reached: str | None = None
-    """The incarnation at this address that the router is ready to send work to."""
+    """This is the incarnation at this address that the router is ready to send work to."""
     complete: bool = False
-    """Whether every worker serves, which starts the clock of a job's fill gate."""
+    """This is true once every worker serves, which starts the clock of a job's fill gate."""
 
 
 @dataclass(slots=True)
 class Cancel:
     id: str
-    """A response id or a client's label."""
+    """This is a response id or a client's label."""
     tenant: str = ""
 
 
@@ -72,7 +72,7 @@ class Sampling:
     choice: TokenId = 0
     logit_bias: dict[TokenId, Bias] = field(default_factory=dict)
     logprobs: LogprobCount | None = None
-    """How many alternatives to report with each token's own."""
+    """This many alternatives are reported with each token's own logprob."""
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
     repetition_penalty: RepetitionPenalty = 1.0
@@ -80,16 +80,16 @@ class Sampling:
 
 @dataclass(slots=True, kw_only=True)
 class Leg:
-    """The body of `POST /prefill`, and the common part of `POST /generate`."""
+    """A leg is the body of `POST /prefill`, and the common part of `POST /generate`."""
 
     attempt: str
     response_id: str
     label: str | None = None
     router: str
     incarnation: str
-    """The worker that is meant, since another may have taken its address."""
+    """This names the intended worker, since another may have taken its address."""
     tokens: Annotated[list[TokenId], Field(min_length=1)]
-    """The prompt and, when resuming, the output so far."""
+    """The tokens are the prompt and, when resuming, the output so far."""
     tenant: str = ""
     """Only this tenant can cancel the leg."""
     salt: str = ""
@@ -105,26 +105,26 @@ class Leg:
 @dataclass(slots=True, kw_only=True)
 class Generate(Leg):
     max_tokens: Annotated[int, Field(ge=1)]
-    """How many to add to `tokens`."""
+    """The worker adds at most this many tokens to `tokens`."""
     sampling: Sampling = field(default_factory=Sampling)
     stop_tokens: list[TokenId] = field(default_factory=list)
     source: Peer | None = None
-    """The CTX to read KV from. Without one, GEN prefills for itself."""
+    """GEN reads KV from this CTX. Without one, GEN prefills for itself."""
     resumed: Annotated[int, Field(ge=0)] = 0
-    """How many of `tokens` are output, which penalties and the grammar take up from."""
+    """This many of `tokens` are earlier output, from which penalties and the grammar continue."""
     min_tokens: Annotated[int, Field(ge=0)] = 0
-    """How many to add before a stop token may come."""
+    """The worker adds at least this many tokens before a stop token may come."""
     grammar: str | None = None
-    """In llguidance's own format."""
+    """The grammar is in llguidance's own format."""
     score_prompt: bool = False
     local_tokens: Annotated[int, Field(ge=0)] = 0
-    """With no more than this many uncached, GEN does without its source."""
+    """GEN prefills for itself if no more than this many tokens are missing from its cache."""
     queue_timeout: Annotated[float, Field(ge=0)] | None = None
-    """How many seconds the request may wait for room on GEN before it is refused."""
+    """The request is refused after waiting this many seconds for room on GEN."""
     itl_seconds: Annotated[float, Field(gt=0)] | None = None
     """While this request decodes, prompts are computed in chunks that keep its steps within this time."""
     borrowed: bool = False
-    """Whether it runs whole on a CTX, where it yields its place to a prefill that needs it."""
+    """A borrowed request runs whole on a CTX, where it yields its place to a prefill that needs it."""
 
 
 # Worker to router: a line each on a leg
@@ -132,7 +132,7 @@ class Generate(Leg):
 
 @dataclass(slots=True)
 class Prefilled:
-    """Comes before the first token. Times are in seconds."""
+    """This event comes before the first token. Times are in seconds."""
 
     cached_tokens: int = 0
     queue: float = 0.0
@@ -152,7 +152,7 @@ class Token:
 
 @dataclass(slots=True)
 class Scores:
-    """The logprobs of the prompt's next tokens, from its second on."""
+    """This event has the logprobs of the prompt's next tokens. The prompt's first token has none."""
 
     tokens: list[Token]
     type: Literal["scores"] = "scores"
@@ -160,7 +160,7 @@ class Scores:
 
 @dataclass(slots=True)
 class Done:
-    """CTX's lease has ended. How that went for the request is GEN's to say."""
+    """CTX's lease has ended. Only GEN reports whether the transfer succeeded."""
 
     type: Literal["done"] = "done"
 
@@ -183,7 +183,7 @@ class Failure:
     message: str
     type: Literal["failure"] = "failure"
     final: bool = False
-    """Whether the request itself is the cause, so that any worker would fail it."""
+    """A failure is final if the itself is the cause, so that any worker would fail it."""
 
 
 # GEN to CTX, on a subscription
@@ -191,7 +191,7 @@ class Failure:
 
 @dataclass(slots=True, frozen=True)
 class Transport:
-    """The settings that two workers must share to move KV. If they differ, a read can crash GEN.
+    """Two workers must share these settings to move KV. If they differ, a read can crash GEN.
 
     The defaults are UCX's own, and stand for a worker of 0.1.0, which states none.
     """
@@ -232,7 +232,7 @@ class Release:
 
 @dataclass(slots=True)
 class Region:
-    """One rank's share of one KV group's blocks."""
+    """A region is one rank's share of one KV group's blocks."""
 
     address: int
     first_head: int
@@ -241,29 +241,29 @@ class Region:
 
 @dataclass(slots=True)
 class Pool:
-    """How NIXL reaches one rank's share of a worker's blocks."""
+    """This tells NIXL how to reach one rank's share of a worker's blocks."""
 
     agent: str
-    """NIXL's own metadata, in base64."""
+    """This is NIXL's own metadata, in base64."""
     memory: Literal["cpu", "cuda"]
     device_index: int
     address: int
     first_head: int
     heads: int
-    """How many KV heads it holds."""
+    """The rank holds this many KV heads."""
     bounded: Region | None = None
     """The blocks of a sliding window or of recurrent state lie apart from the others."""
 
     @property
     def regions(self) -> list[Region]:
-        """There is one for each KV group."""
+        """Returns one region for each KV group."""
         main = Region(self.address, self.first_head, self.heads)
         return [main, self.bounded] if self.bounded else [main]
 
 
 @dataclass(slots=True)
 class Lease:
-    """Whose KV the offers that follow are."""
+    """A lease says which worker, model and prompt the KV in the following offers belongs to."""
 
     incarnation: str
     fingerprint: str
@@ -275,7 +275,7 @@ class Lease:
 
 @dataclass(slots=True)
 class Offer:
-    """The next finished blocks of the prompt. The last offer says what the prefill took."""
+    """An offer lists the next finished blocks of the prompt. The last one has the prefill's timings."""
 
     blocks: list[int]
     prefilled: Prefilled | None = None
@@ -286,7 +286,7 @@ class Offer:
 
 @dataclass(slots=True)
 class Held:
-    """The answer to a release: the lease was held throughout. Anything else is a no."""
+    """CTX answers a release with this if it held the lease throughout. Any other answer means no."""
 
     type: Literal["held"] = "held"
 

@@ -1,4 +1,4 @@
-"""What a worker says about itself, at its `/status` and to each heartbeat."""
+"""A worker reports these records at `/status`, and in answer to each heartbeat."""
 
 import hashlib
 from collections.abc import Sequence
@@ -16,8 +16,8 @@ State = Literal["Loading", "Serving", "Draining", "Stalled", "Failed"]
 DOWN: tuple[State, ...] = ("Stalled", "Failed")
 LINK_CLOSED = "It closed its link to the worker's first pod."
 
-# What `Identity.tokenizer` is a hash of. One more name would change the fingerprint of every model that has
-# such a file, so this list is frozen.
+# `Identity.tokenizer` is a hash of these files. One more name would change the fingerprint of every model
+# that has such a file, so this list is frozen.
 FINGERPRINTED_TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -31,11 +31,11 @@ class Capability(StrEnum):
     """A worker drops the fields that it does not know, so it names those that it obeys beyond 0.1.0's."""
 
     QUEUE_TIMEOUT = "queueTimeout"
-    """It refuses a request that has waited for `Generate.queue_timeout` without being admitted."""
+    """The worker refuses a request that has waited for `Generate.queue_timeout` without being admitted."""
     TENANTS = "tenants"
-    """It obeys a leg's `tenant`, `salt` and `priority`."""
+    """The worker obeys a leg's `tenant`, `salt` and `priority`."""
     BORROWING = "borrowing"
-    """It obeys `Generate.itl_seconds` and, as a CTX, serves borrowed requests."""
+    """The worker obeys `Generate.itl_seconds` and, as a CTX, serves borrowed requests."""
 
 
 class Fault(Record):
@@ -69,7 +69,7 @@ class Blocks(Record):
 
 
 class Identity(Record):
-    """All that must match for one worker's KV to be right for another.
+    """These fields must all match for one worker's KV to be right for another.
 
     Disk caches and rollouts depend on the fingerprint. So these fields keep their names and order, and
     a new field goes last, with a default that stands for what came before it.
@@ -93,7 +93,7 @@ class Identity(Record):
 
 
 class SamplingDefaults(Record):
-    """From the model's generation_config.json, for what a request leaves out."""
+    """These come from the model's generation_config.json, and apply where a request sets no value."""
 
     temperature: wire.Temperature = 1.0
     top_p: wire.Fraction = 1.0
@@ -109,18 +109,18 @@ class LoadedModel(Record):
     vocab_size: int
     max_length: int
     eos_tokens: list[int]
-    """On a GEN, those of the model's config and of its tokenizer together."""
+    """On a GEN, these are the EOS tokens of both the model's config and its tokenizer."""
     defaults: SamplingDefaults = SamplingDefaults()
     stop_strings: list[str] = []
-    """These are for a request that gives none."""
+    """These stop strings apply to a request that gives none."""
     ignored_settings: list[str] = []
-    """The settings for generation that would change transformers' answers, and are not honoured."""
+    """These generation settings would change transformers' answers, and disagg does not apply them."""
     tokenizer_digest: str | None = None
     """This covers the files that the fingerprint leaves out, such as further chat templates."""
     text_only: bool = False
-    """Whether the checkpoint also has parts for images or sound, which are not served."""
+    """This is true if the checkpoint also has parts for images or sound, which are not served."""
     drafts_off: bool = False
-    """Whether the spec asks for speculation, which this model's recurrent state rules out."""
+    """This is true if the spec asks for speculation, which this model's recurrent state rules out."""
 
     @property
     def vocabulary_key(self) -> str:
@@ -129,7 +129,7 @@ class LoadedModel(Record):
 
 
 class Progress(Record):
-    """How far loading has come."""
+    """This says how far loading has come."""
 
     activity: str
     done: int = 0
@@ -142,15 +142,15 @@ class Stage(Record):
 
 
 class Start(Record):
-    """How a worker's start went, from its first process until it served."""
+    """This times a worker's start, from its first process until it served."""
 
     time: datetime
-    """When it began to serve."""
+    """The worker began to serve at this time."""
     stages: list[Stage]
 
 
 class Quarantine(Record):
-    """Blocks that an abandoned read from one CTX may still write."""
+    """An abandoned read from one CTX may still write to these blocks."""
 
     peer: str
     incarnation: str
@@ -166,10 +166,10 @@ class StepTimes(Record):
 
 
 class GateResult(Record):
-    """Measured over the steps at full batch only."""
+    """A result is measured over the steps at full batch only."""
 
     time: datetime
-    """When the batch had finished."""
+    """The batch finished at this time."""
     batch_size: int
     fill_seconds: float
     steps: int
@@ -179,9 +179,9 @@ class GateResult(Record):
 
 class GateFailure(Fault):
     number: int = 1
-    """Counts this worker's failures, so that each is acted on once."""
+    """A worker numbers its failures, so that each is acted on once."""
     culprit: str
-    """The incarnation to blame: this worker's, or that of the CTX that it waited for."""
+    """This is the incarnation to blame: this worker's, or that of the CTX that it waited for."""
 
     def for_requests(self) -> wire.Failure:
         return wire.Failure(GATE_FAILURES[self.reason], self.message)
@@ -191,7 +191,7 @@ class GateStatus(Record):
     state: Literal["Waiting", "Filling", "Open", "Failed"] = "Waiting"
     target: int
     clamped_from: int | None = None
-    """The target that the spec asks for, if a batch cannot be that large."""
+    """This is the target that the spec asks for, if a batch cannot be that large."""
     arrived: int = 0
     ready: int = 0
     result: GateResult | None = None
@@ -206,50 +206,50 @@ class ConnectorStatus(Record):
     name: str
     state: Literal["On", "Off"] = "On"
     problem: str | None = None
-    """Why it was switched off or, while it is on, what it cannot do."""
+    """This says why the connector was switched off or, while it is on, what it cannot do."""
     pending: int = 0
-    """Loads and saves."""
+    """This counts the loads and saves that have not finished."""
     loaded_tokens: int = 0
 
 
 class Activity(Record):
-    """What an engine holds, and what it has done since it started."""
+    """This says what an engine holds, and what it has done since it started."""
 
     steps: int = 0
     requests: int = 0
-    """In flight."""
+    """This counts the requests in flight."""
     waiting: int = 0
-    """How many of those hold no blocks yet."""
+    """This many of the requests in flight hold no blocks yet."""
     full: bool = False
-    """Whether a request waits because the pool or the batch has no room for it."""
+    """This is true if a request waits because the pool or the batch has no room for it."""
     queued_prefill_tokens: int = 0
     queued_prefill_seconds: float = 0
-    """The time that those tokens will take, by `costs`."""
+    """This is the time that `costs` predicts for the queued prefill tokens."""
     streams: int = 0
-    """The number of requests that are being decoded, or whose prompts this worker computes to decode them."""
+    """This counts the requests that this worker decodes, or prefills in order to decode them itself."""
     stream_tokens: int = 0
-    """The number of tokens in those requests."""
+    """This counts the tokens in the requests that `streams` counts."""
     decode_load: float = 0
-    """The share of the places or of the blocks, whichever is larger, that running requests hold."""
+    """This is the share of the batch or of the blocks, whichever is larger, that running requests hold."""
     preemptions: int = 0
     aborts: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
-    """Of those, found in this worker's pool."""
+    """This many of the `prompt_tokens` were found in this worker's pool."""
     computed_tokens: int = 0
     compute_seconds: float = 0
     prefill_seconds: float = 0
-    """The part of `compute_seconds` that went into prompts, by `costs`."""
+    """This is the part of `compute_seconds` that went into prompts, by `costs`."""
     costs: Costs | None = None
-    """The cost model that the worker has fitted to its own steps."""
+    """This is the cost model that the worker has fitted to its own steps."""
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
     reads: int = 0
-    """In flight."""
+    """This counts the KV reads in flight."""
     kv_bytes_read: int = 0
     kv_tokens_read: int = 0
     kv_read_seconds: float = 0
-    """How long any read was in flight, on the average rank."""
+    """This is the time during which any read was in flight, averaged over the ranks."""
     blocks: Blocks = Blocks()
     bounded_blocks: Blocks | None = None
     """Layers with a sliding window or recurrent state have a pool of their own."""
@@ -266,23 +266,23 @@ class _Description(Record):
     incarnation: str
     state: State
     reached: bool = False
-    """Whether a router has been ready to send work here."""
+    """This is true once a router has been ready to send work here."""
     fingerprint: str | None = None
     model: LoadedModel | None = None
     progress: Progress | None = None
     start: Start | None = None
     backend: str | None = None
     backend_note: str | None = None
-    """The native kernels' instruction set, or why a CPU serves without them."""
+    """This names the native kernels' instruction set, or why a CPU serves without them."""
     capabilities: list[str] = []
     """These are plain strings, since a later release may list some that this one does not know."""
     transport: wire.Transport = wire.Transport()
     ranks: int = 1
     nodes: int = 1
     engine_pids: list[int] = []
-    """By rank. Each is an id within that rank's pod."""
+    """There is one process id for each rank, valid within that rank's pod."""
     unreachable: list[str] = []
-    """The incarnations of the CTX workers that do not answer this GEN."""
+    """These are the incarnations of the CTX workers that do not answer this GEN."""
     max_batch_size: int
     max_batch_tokens: int | None = None
     kv_bytes_per_token: int | None = None
@@ -304,14 +304,14 @@ class WorkerStatus(Activity, _Description):
 
 
 def mismatches(workers: list[WorkerStatus]) -> list[str]:
-    """For each GEN that has CTX workers but can pair with none, the fields that keep them apart."""
+    """Describes the differences for each GEN that has CTX workers but can pair with none."""
     loaded = [worker for worker in workers if worker.model]
-    contexts = [worker for worker in loaded if worker.role == "ctx"]
+    ctx_workers = [worker for worker in loaded if worker.role == "ctx"]
     return [
         describe_mismatch(gen.name, ctx.name, _differences(gen, ctx))
         for gen in loaded
-        if gen.role == "gen" and all(_differences(gen, ctx) for ctx in contexts)
-        for ctx in contexts
+        if gen.role == "gen" and all(_differences(gen, ctx) for ctx in ctx_workers)
+        for ctx in ctx_workers
     ]
 
 

@@ -1,1 +1,1 @@
-"""What steps cost, what traffic a router has seen, and how many workers that takes. Decisions only."""
+"""This package works out how many workers the measured traffic needs. It does no I/O."""

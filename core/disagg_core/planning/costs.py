@@ -1,4 +1,4 @@
-"""The cost model: how long a worker takes for a step, as a sum over what the step does."""
+"""The cost model predicts the time of a worker's step, as a sum over what the step does."""
 
 import math
 from typing import NamedTuple
@@ -7,20 +7,21 @@ from disagg_core.record import Record
 
 PACE = 0.85
 """A step is planned to take this share of `itlSeconds`, which leaves room for the model's error."""
-_LEAST_PROMPT_SHARE = 0.25  # of the decodes' time, so that prompts advance however slow the decodes are
+# Prompts get at least this share of the decodes' time, so they advance however slow the decodes are.
+_LEAST_PROMPT_SHARE = 0.25
 _EFFICIENT_STEPS = 24
-_LEAST_EFFICIENT_SECONDS = 0.1  # in case the fit has found no fixed cost
+_LEAST_EFFICIENT_SECONDS = 0.1  # this applies if the fit has found no fixed cost
 
 
 class Work(NamedTuple):
-    """What one step does."""
+    """These are the amounts of work in one step."""
 
     prompt_tokens: float = 0
     prompt_pairs: float = 0
-    """The number of pairs of a prompt token and an earlier token that it attends to."""
+    """This counts the pairs of a prompt token and an earlier token that it attends to."""
     decode_rows: float = 0
     kv_tokens: float = 0
-    """The number of tokens whose KV the decodes read."""
+    """This counts the tokens whose KV the decodes read."""
 
 
 def pairs(start: float, count: float) -> float:
@@ -37,7 +38,7 @@ class Costs(Record):
     decode_row: float
     kv_token: float
     error: float = 0
-    """The mean relative error of the model on the worker's recent steps."""
+    """This is the mean relative error of the model on the worker's recent steps."""
 
     @property
     def knows_prompts(self) -> bool:
@@ -53,9 +54,9 @@ class Costs(Record):
         return max(_EFFICIENT_STEPS * self.step, _LEAST_EFFICIENT_SECONDS)
 
     def seconds(self, work: Work) -> float:
-        return self.decode_seconds(work.decode_rows, work.kv_tokens) + self.prompt_seconds(
-            work.prompt_tokens, work.prompt_pairs
-        )
+        decodes = self.decode_seconds(work.decode_rows, work.kv_tokens)
+        prompts = self.prompt_seconds(work.prompt_tokens, work.prompt_pairs)
+        return decodes + prompts
 
     def decode_seconds(self, rows: float, kv_tokens: float) -> float:
         """Returns the time of a step that only decodes."""

@@ -1,4 +1,4 @@
-"""What share of a stretch of measured traffic a layout would have served within the targets.
+"""A forecast says what share of the measured traffic a layout would have served within the targets.
 
 The traffic is replayed second by second as a fluid. Streams live for as long as their output takes, and must
 fit the GENs' steps. Prompts queue for the CTXs, and for the time that the GENs have left over. So a burst
@@ -15,10 +15,12 @@ from disagg_core.planning.costs import PACE, Costs
 from disagg_core.planning.traffic import Traffic
 from disagg_core.spec import Targets
 
-_LEAST_SLACK = 1.25  # times what a request takes on idle workers. The last of that would take any number.
+# Workers are sized for at least this multiple of the idle latency. Getting closer takes ever more workers.
+_LEAST_SLACK = 1.25
 _UNREACHABLE_SLACK = 4
 _SMOOTHING_SECONDS = 5
-_MOST_UTILISATION = 0.9  # in the formula for random arrivals. Beyond it, the fluid's backlog takes over.
+# The formula for random arrivals is capped at this utilisation. Beyond it, the fluid's backlog takes over.
+_MOST_UTILISATION = 0.9
 _MOST_POOL_SHARE = 0.9
 
 
@@ -35,7 +37,7 @@ class Layout(NamedTuple):
 
 
 class Capacity(NamedTuple):
-    """What one worker of each role can do."""
+    """A capacity describes what one worker of each role can do."""
 
     ctx: Costs
     gen: Costs
@@ -44,16 +46,16 @@ class Capacity(NamedTuple):
 
 
 class _Load(NamedTuple):
-    """One second in which requests arrived."""
+    """This is the load in one second in which requests arrived."""
 
     age: int
     idle_seconds: int
-    """Since the last such second."""
+    """This many seconds without arrivals came just before this one."""
     arrivals: float
     streams: float
     prompt_seconds: float
     recent_prompt_seconds: float
-    """For each second, over the last few."""
+    """This is a moving average of `prompt_seconds` over the last few seconds."""
 
 
 class Forecast:
@@ -75,21 +77,21 @@ class Forecast:
         )
         rank = math.ceil(len(samples) * targets.percentile / 100) - 1
         self.least_first_token = self._prefills[rank] + self.least_gap
-        """The percentile's time to the first token, on idle workers."""
-        self._prefill_budget = _sized_for(targets.ttft_seconds, self.least_first_token) - self.least_gap
+        """This is the time to the first token on idle workers, at the targets' percentile."""
+        self._prefill_budget = _sizing_target(targets.ttft_seconds, self.least_first_token) - self.least_gap
         in_reach = bisect.bisect(self._prefills, targets.ttft_seconds - self.least_gap) / len(samples)
         self._most_attainment = in_reach if self.least_gap <= targets.itl_seconds else 0
         self._mean_prefill = statistics.fmean(self._prefills)
         self._residual_prefill = statistics.fmean(self._prefills, self._prefills) / 2
         self.streams_per_gen = self._most_streams(targets, capacity)
         self._gap = self._step_seconds(self.streams_per_gen)
-        self._loads = self._replayed(traffic, window)
+        self._loads = self._replay(traffic, window)
         self.rate = sum(load.arrivals for load in self._loads) / window
 
     def attainment(self, layout: Layout, factor: float = 1, last_seconds: float = math.inf) -> float:
         """Returns the share of requests that would have met the targets, with `factor` times the traffic.
 
-        Only those of the `last_seconds` count, or the very last if none came in them.
+        Only the requests of the `last_seconds` count. If none came then, the latest arrivals count.
         """
         oldest = max(last_seconds - 1, self._loads[-1].age)
         backlog = 0.0
@@ -103,7 +105,7 @@ class Forecast:
             if load.age <= oldest and rows <= self.streams_per_gen and servers:
                 slack = self._prefill_budget - (before + backlog) / 2 / servers
                 speed = 1 if layout.ctx else spare
-                met += load.arrivals * self._in_time(
+                met += load.arrivals * self._share_in_time(
                     slack * speed, servers / speed, factor * load.recent_prompt_seconds / servers
                 )
         return met / sum(load.arrivals for load in self._loads if load.age <= oldest)
@@ -112,24 +114,26 @@ class Forecast:
         """Returns the attainment against the spec's own targets, even where looser ones size the workers."""
         return round(min(self.attainment(layout, 1, last_seconds), self._most_attainment), 3)
 
-    def _in_time(self, slack: float, servers: float, utilisation: float) -> float:
+    def _share_in_time(self, slack: float, servers: float, utilisation: float) -> float:
         """Returns the share of prompts that are done in time. The wait is by Sakasegawa's M/G/c formula."""
         short_enough = bisect.bisect(self._prefills, slack) / len(self._prefills)
         utilisation = min(utilisation, _MOST_UTILISATION)
-        waits: float = utilisation ** (math.sqrt(2 * (servers + 1)) - 1)
+        wait_probability: float = utilisation ** (math.sqrt(2 * (servers + 1)) - 1)
         mean_wait = self._residual_prefill / (servers * (1 - utilisation))
-        return short_enough * (1 - waits * math.exp(-max(0, slack - self._mean_prefill) / mean_wait))
+        return short_enough * (
+            1 - wait_probability * math.exp(-max(0, slack - self._mean_prefill) / mean_wait)
+        )
 
     def _step_seconds(self, rows: float) -> float:
         return self._costs.decode_seconds(rows, rows * self._context)
 
     def _most_streams(self, targets: Targets, capacity: Capacity) -> float:
-        gap = max(PACE * _sized_for(targets.itl_seconds, self.least_gap), _LEAST_SLACK * self.least_gap)
-        each = self._step_seconds(2) - self.least_gap
-        by_time = 1 + (gap - self.least_gap) / each if each else math.inf
+        gap = max(PACE * _sizing_target(targets.itl_seconds, self.least_gap), _LEAST_SLACK * self.least_gap)
+        per_stream = self._step_seconds(2) - self.least_gap
+        by_time = 1 + (gap - self.least_gap) / per_stream if per_stream else math.inf
         return max(1, min(by_time, capacity.places, _MOST_POOL_SHARE * capacity.pool_tokens / self._context))
 
-    def _replayed(self, traffic: Traffic, window: int) -> list[_Load]:
+    def _replay(self, traffic: Traffic, window: int) -> list[_Load]:
         lifetime = self.mean_output * self._gap
         loads = []
         streams = 0.0
@@ -139,20 +143,20 @@ class Forecast:
             elapsed = last_age - second.age
             last_age = second.age
             prompt_seconds = second.prompt_tokens * self._mean_prefill / self.mean_prompt
-            streams = _moved(streams, second.arrivals * lifetime, elapsed, lifetime)
-            recent = _moved(recent, prompt_seconds, elapsed, _SMOOTHING_SECONDS)
+            streams = _moving_average(streams, second.arrivals * lifetime, elapsed, lifetime)
+            recent = _moving_average(recent, prompt_seconds, elapsed, _SMOOTHING_SECONDS)
             if second.age < window:
                 loads.append(_Load(second.age, elapsed - 1, second.arrivals, streams, prompt_seconds, recent))
         return loads
 
 
-def _sized_for(target: float, on_idle_workers: float) -> float:
-    """A target that cannot be met is replaced by a loose one, which only keeps the workers from drowning."""
+def _sizing_target(target: float, on_idle_workers: float) -> float:
+    """Returns the latency to size for. An unreachable target gives way to one that only avoids overload."""
     if target < on_idle_workers:
         return _UNREACHABLE_SLACK * on_idle_workers
     return max(target, _LEAST_SLACK * on_idle_workers)
 
 
-def _moved(mean: float, value: float, elapsed: int, seconds: float) -> float:
+def _moving_average(mean: float, value: float, elapsed: int, seconds: float) -> float:
     """Moves an exponential mean on by `elapsed` seconds, of which only the last has the value."""
     return mean * math.exp(-elapsed / seconds) - value * math.expm1(-1 / seconds)

@@ -1,4 +1,7 @@
-"""The smallest layouts that meet the targets. More workers never serve worse, so each search bisects."""
+"""Sizing finds the smallest layout that meets the targets.
+
+More workers never serve worse, so each search bisects.
+"""
 
 import bisect
 from collections.abc import Callable
@@ -8,11 +11,12 @@ from disagg_core.planning.forecast import Forecast, Layout
 from disagg_core.spec import Spec
 
 _UNLIMITED = 10**6
-_LEAST_MARGIN = 0.005  # below what any number of workers could reach, since the last requests cost the most
+# The goal stays this far below what unlimited workers reach, since the last requests cost the most.
+_LEAST_MARGIN = 0.005
 
 
 class Bounds(NamedTuple):
-    """The layouts that `spec.autoscale` allows, other than none at all."""
+    """These bounds describe the layouts that `spec.autoscale` allows while the deployment is awake."""
 
     least_workers: int
     most_workers: int
@@ -22,10 +26,11 @@ class Bounds(NamedTuple):
     def of(cls, spec: Spec) -> Self:
         assert spec.autoscale
         least_ctx = 0 if spec.router.local_prefill_fallback else 1
-        return cls(max(spec.autoscale.min_workers, 1 + least_ctx), spec.autoscale.max_workers, least_ctx)
+        least_workers = max(spec.autoscale.min_workers, 1 + least_ctx)
+        return cls(least_workers, spec.autoscale.max_workers, least_ctx)
 
     def nearest(self, layout: Layout) -> Layout:
-        """Keeps the roles' proportion as far as it can."""
+        """Returns the nearest allowed layout, with the roles' proportion kept as far as possible."""
         layout = Layout(max(layout.ctx, self.least_ctx), max(layout.gen, 1))
         workers = min(max(layout.workers, self.least_workers), self.most_workers)
         ctx = max(self.least_ctx, layout.ctx * workers // layout.workers)
@@ -43,7 +48,11 @@ class Sizing:
         return self._forecast.attainment(layout, factor) >= self._goal
 
     def grown(self, layout: Layout) -> Layout:
-        """Adds GENs for streams, and then CTXs for prompts. If that is too many, it splits the most."""
+        """Adds GENs for streams, and then CTXs for prompts.
+
+        If that exceeds `maxWorkers`, it returns the best of a few ways to split `maxWorkers` between the
+        roles.
+        """
         most = self._bounds.most_workers
         halfway = (self._goal + self._best) / 2
 
@@ -68,7 +77,8 @@ class Sizing:
         fewest = max(1, for_streams, bounds.least_workers - layout.ctx)
         gen = _least(fewest, layout.gen, lambda gen: self.suffices(Layout(layout.ctx, gen), factor))
         fewest = max(bounds.least_ctx, bounds.least_workers - gen)
-        return Layout(_least(fewest, layout.ctx, lambda ctx: self.suffices(Layout(ctx, gen), factor)), gen)
+        ctx = _least(fewest, layout.ctx, lambda ctx: self.suffices(Layout(ctx, gen), factor))
+        return Layout(ctx, gen)
 
 
 def _least(low: int, high: int, is_enough: Callable[[int], bool]) -> int:

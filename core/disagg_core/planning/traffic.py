@@ -1,4 +1,4 @@
-"""What a router has measured of its recent traffic.
+"""This module records a router's recent traffic.
 
 The routers hold the history that the autoscaler goes by. So the operator need write none, and loses none
 when it restarts. A request here is one choice.
@@ -15,19 +15,19 @@ _MOST_SAMPLES = 256
 
 
 class Second(NamedTuple):
-    """What happened in one whole second."""
+    """These are the counts of one whole second."""
 
     age: int
-    """How many seconds before the last whole one it was."""
+    """The last whole second has age 0, the one before it age 1, and so on."""
     arrivals: int
     prompt_tokens: int
     ended: int
     met: int
-    """How many of the requests that ended had met the targets."""
+    """This many of the requests that ended had met the targets."""
 
 
 class Sample(NamedTuple):
-    """The lengths of one request that has been served."""
+    """A sample holds the lengths of one request that has been served."""
 
     prompt_tokens: int
     cached_tokens: int
@@ -36,12 +36,12 @@ class Sample(NamedTuple):
 
 class Traffic(Record):
     covered_seconds: int
-    """How far back the history goes."""
+    """The history goes back this many seconds."""
     seconds: list[Second] = []
-    """Those in which anything happened, oldest first."""
+    """Only the seconds in which anything happened are listed, oldest first."""
     samples: list[Sample] = []
     in_flight: int = 0
-    """The number of requests that run or wait, even for a first worker."""
+    """This counts the requests that run or wait, even for a first worker."""
 
 
 def combined(routers: Sequence[Traffic]) -> Traffic:
@@ -84,11 +84,11 @@ class TrafficLog:
         self._samples.append((now, sample))
 
     def turned_away(self, requests: int, now: float) -> None:
-        """These arrived, and got no room in time. They count as having missed the targets."""
+        """Counts requests that got no room in time as having missed the targets."""
         self._at(now).ended += requests
 
     def turned_away_unread(self, requests: int, now: float) -> None:
-        """These were refused before they were tokenized, so they are taken to be as long as recent ones."""
+        """Counts requests that were refused before tokenizing, with the mean length of recent prompts."""
         lengths = [sample.prompt_tokens for _, sample in self._samples]
         self.arrived(requests, requests * sum(lengths) // max(1, len(lengths)), now)
         self.turned_away(requests, now)

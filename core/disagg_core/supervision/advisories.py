@@ -1,4 +1,4 @@
-"""What makes a deployment slower or smaller than it should be, and is no fault."""
+"""An advisory reports what makes a deployment slower or smaller than it should be, but is no fault."""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,11 +6,11 @@ from disagg_core.spec import Spec
 from disagg_core.supervision.status import Advisory
 from disagg_core.worker_status import WorkerStatus, cut_links
 
-_ENOUGH_TOKENS = 4096  # fewer say more of latency than of a link
+_ENOUGH_TOKENS = 4096  # a rate over fewer tokens measures latency, and not the link's bandwidth
 
 
 def transfer_rate(workers: Sequence[WorkerStatus]) -> float | None:
-    """Bytes per second into a GEN while it reads, since the workers started."""
+    """Returns the bytes per second that a GEN receives while it reads, since the workers started."""
     seconds = sum(worker.kv_read_seconds for worker in workers)
     return sum(worker.kv_bytes_read for worker in workers) / seconds if seconds else None
 
@@ -41,11 +41,12 @@ def advisories(workers: Sequence[WorkerStatus]) -> Iterator[Advisory]:
             yield Advisory(reason="SlowBackend", message=problem)
     for problem in cut_links(workers)[:1]:
         yield Advisory(reason="LinkDown", message=f"{problem} Check the network between their nodes.")
-    contexts = [worker for worker in workers if worker.role == "ctx"]
-    read, computed = sum(w.kv_tokens_read for w in workers), sum(ctx.computed_tokens for ctx in contexts)
+    ctx_workers = [worker for worker in workers if worker.role == "ctx"]
+    read = sum(worker.kv_tokens_read for worker in workers)
+    computed = sum(ctx.computed_tokens for ctx in ctx_workers)
     if min(read, computed) >= _ENOUGH_TOKENS:
         reading = sum(worker.kv_read_seconds for worker in workers) / read
-        computing = sum(ctx.compute_seconds for ctx in contexts) / computed
+        computing = sum(ctx.compute_seconds for ctx in ctx_workers) / computed
         if reading > computing:
             problem = (
                 f"Reading KV is slower than computing it: {1 / reading:.0f} tokens/s against "
@@ -55,7 +56,7 @@ def advisories(workers: Sequence[WorkerStatus]) -> Iterator[Advisory]:
 
 
 def small_pools(spec: Spec, workers: Sequence[WorkerStatus]) -> Iterator[Advisory]:
-    """A pool whose size the spec sets is as small as it was meant to be."""
+    """Reports pools too small for the model's longest request, unless the spec sets their size."""
     for worker in workers:
         sized_itself = spec.workers(worker.role).kv_cache.max_tokens is None
         if worker.model and sized_itself and 0 < worker.pool_tokens < worker.model.max_length:

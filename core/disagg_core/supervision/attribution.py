@@ -1,4 +1,4 @@
-"""Which runs have crashed or stalled, by their own word or by a peer's."""
+"""This module finds the runs that have crashed or stalled, from their own reports and their peers'."""
 
 from collections.abc import Iterator
 from datetime import datetime
@@ -9,9 +9,8 @@ from disagg_core.spec import Spec
 from disagg_core.supervision.observation import Observation, Replica
 from disagg_core.worker_status import DOWN, Fault, WorkerStatus
 
-_MOST_LOSSES = (
-    64  # a node that turns pods away gets new ones by the thousand, and each is an entry in the status
-)
+# A node that rejects pods gets new ones by the thousand, and each loss is an entry in the status.
+_MOST_LOSSES = 64
 
 
 class Attribution(NamedTuple):
@@ -19,11 +18,11 @@ class Attribution(NamedTuple):
     run: str
     fault: Fault
     counts: bool = True
-    """Whether it spends a restart. One that does not is only reported."""
+    """A fault that counts spends a restart. Any other is only reported."""
 
 
 def attribute_faults(spec: Spec, seen: Observation, now: datetime) -> list[Attribution]:
-    """At most one for each run, and its own word before any other."""
+    """Returns at most one fault for each run. A run's own report takes precedence over a peer's."""
     by_run: dict[str, Attribution] = {}
     for attribution in (*_own_faults(seen), *_reported_by_peers(spec, seen), *_losses(spec, seen, now)):
         by_run.setdefault(attribution.run, attribution)
@@ -52,11 +51,11 @@ def _losses(spec: Spec, seen: Observation, now: datetime) -> Iterator[Attributio
 
 
 def _reported_by_peers(spec: Spec, seen: Observation) -> Iterator[Attribution]:
-    """A GEN that waits on a frozen CTX is not to blame, and its report is evidence."""
-    contexts = {r.incarnation: r for r in seen.current if r.component == "ctx" and r.incarnation}
+    """Blames a frozen CTX on the report of the GEN that waits for it."""
+    ctx_replicas = {r.incarnation: r for r in seen.current if r.component == "ctx" and r.incarnation}
     for status in seen.statuses:
         for incarnation, fault in _evidence(status, spec.recovery.stall_timeout_seconds):
-            if (ctx := contexts.get(incarnation)) and ctx.run:
+            if (ctx := ctx_replicas.get(incarnation)) and ctx.run:
                 yield Attribution(ctx, ctx.run, fault)
 
 

@@ -1,4 +1,4 @@
-"""The gates of all GEN workers, as one."""
+"""This module combines the fill gates of all GEN workers into one status."""
 
 from disagg_core.supervision.observation import Observation
 from disagg_core.supervision.status import Fill
@@ -7,7 +7,7 @@ from disagg_core.worker_status import GateResult, GateStatus, StepTimes
 
 def overall_fill(seen: Observation, before: Fill | None) -> Fill | None:
     gates = [status.fill_gate for status in seen.statuses if status.fill_gate]
-    if len(gates) < max(1, seen.wanted.get("gen", 0)):  # how far it got stays on show
+    if len(gates) < max(1, seen.wanted.get("gen", 0)):  # the status keeps showing the last fill
         return before
     fill = Fill(
         target=sum(gate.target for gate in gates),
@@ -16,14 +16,19 @@ def overall_fill(seen: Observation, before: Fill | None) -> Fill | None:
         ready=sum(gate.ready for gate in gates),
     )
     states = {gate.state for gate in gates}
-    fill.state = "Failed" if "Failed" in states else states.pop() if len(states) == 1 else "Filling"
+    if "Failed" in states:
+        fill.state = "Failed"
+    elif len(states) == 1:
+        fill.state = states.pop()
+    else:
+        fill.state = "Filling"
     fill.summary = f"{fill.ready}/{fill.target}"
     fill.result = combined_result(gates)
     return fill
 
 
 def combined_result(gates: list[GateStatus]) -> GateResult | None:
-    """Once every gate has one. Sizes and rates add up, and times are the slowest worker's."""
+    """Returns None until every gate has a result. Sizes and rates add up, and times are the longest."""
     results = [gate.result for gate in gates if gate.result]
     if not results or len(results) < len(gates):
         return None

@@ -1,4 +1,4 @@
-"""A worker of several pods, as the one replica that the policy sees.
+"""This module presents a worker of several pods to the policy as one replica.
 
 The group has one run, whatever becomes of its containers. So all that goes wrong in it is counted once.
 """
@@ -28,12 +28,16 @@ def as_one(run: str, first: Replica, followers: list[Replica]) -> Replica:
 
 
 def _fault(first: Replica, followers: list[Replica]) -> Fault | None:
-    """A follower fails only by its own fault, and how its container ended says more than the front can."""
+    """Returns the group's fault.
+
+    A follower fails only by its own fault, so its exit comes before the front's report, which says less.
+    """
     for pod in followers:
         if pod.ended:
             return pod.ended.fault.of_pod(pod.name)
     if first.status and first.status.state in DOWN and (fault := first.status.fault):
-        # Its ending is about to be seen. If it is not, the front exits with these as its last words.
+        # A follower that closed its link is about to be seen exiting, which says more. If it does not
+        # exit, the front exits and reports this fault.
         is_ending = any(pod.run and fault.message == f"{pod.name}: {LINK_CLOSED}" for pod in followers)
         return None if is_ending else fault
     return first.ended.fault if first.ended else None

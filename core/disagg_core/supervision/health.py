@@ -1,4 +1,4 @@
-"""The phase of a deployment that has neither failed nor succeeded."""
+"""This module decides the phase of a deployment that has neither failed nor succeeded."""
 
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ def can_serve(spec: Spec, seen: Observation) -> bool:
 
 
 def obstacle(seen: Observation) -> tuple[str | None, Fault] | None:
-    """What keeps a replica from starting, and which. It is reported, and never counted."""
+    """Returns a replica that cannot start, and why. Such a fault is reported, and spends no restart."""
     for replica in seen.current:
         status = replica.status
         if fault := replica.waiting or (status.fault if status and status.state == "Loading" else None):
@@ -33,11 +33,12 @@ def health(spec: Spec, seen: Observation, status: Status, before: Status) -> Ver
     """`status` has this pass's faults and fill, and `before` is what the last pass wrote."""
     if verdict := _while_scaling(seen, status, before):
         return verdict
-    short = [name for name in COMPONENTS if seen.ready(name, current=True) < seen.wanted.get(name, 0)]
-    serves, apart = can_serve(spec, seen), mismatches(seen.statuses)
-    if serves and not short and not seen.rolling:
-        if apart:
-            return Verdict("Degraded", "Ready", "FingerprintMismatch", apart[0])
+    lacking = [name for name in COMPONENTS if seen.ready(name, current=True) < seen.wanted.get(name, 0)]
+    serves = can_serve(spec, seen)
+    mismatched = mismatches(seen.statuses)
+    if serves and not lacking and not seen.rolling:
+        if mismatched:
+            return Verdict("Degraded", "Ready", "FingerprintMismatch", mismatched[0])
         if status.fill_gate and status.fill_gate.state == "Filling":
             return Verdict("Filling", "Ready", "Filling", "The fill gate is collecting its batch.")
         return Verdict("Ready", "Ready", "Serving", f"Serving at {seen.url}.")
@@ -49,10 +50,10 @@ def health(spec: Spec, seen: Observation, status: Status, before: Status) -> Ver
         and before.condition
         and before.condition.type == "Ready"
     )
-    whole = all(seen.ready(name) >= seen.wanted.get(name, 0) for name in COMPONENTS)
+    all_ready = all(seen.ready(name) >= seen.wanted.get(name, 0) for name in COMPONENTS)
     if seen.rolling or not settled:
         reason = "RollingOut" if reason == "Starting" else reason
-        return Verdict("Ready" if whole else "Degraded", "Reconciling", reason, message)
+        return Verdict("Ready" if all_ready else "Degraded", "Reconciling", reason, message)
     return Verdict("Degraded", "Ready", reason, message)
 
 

@@ -1,4 +1,4 @@
-"""What a supervisor sees, of pods or of local processes alike."""
+"""An observation is what a supervisor sees, of pods or of local processes alike."""
 
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -19,18 +19,18 @@ class Replica:
     name: str
     component: Component
     run: str | None = None
-    """Names the container or process that runs now, if one does."""
+    """This names the container or process that runs now, if one does."""
     ready: bool = False
     current: bool = True
-    """False for a pod of an earlier revision, or one that is being deleted. Its faults do not count."""
+    """This is false for a pod of an earlier revision or one being deleted, whose faults do not count."""
     status: WorkerStatus | None = None
-    """None if the supervisor could not reach it, which proves nothing."""
+    """The status is None if the supervisor could not reach the replica, which proves nothing."""
     incarnation: str | None = None
-    """The last that this run reported, which still names it once it is frozen."""
+    """This is the last incarnation that the run reported, which still names it once it is frozen."""
     waiting: Fault | None = None
-    """Why it cannot start."""
+    """This says why the replica cannot start."""
     ended: Ending | None = None
-    """Its last run that ended badly, or a run that has failed its liveness probe for too long."""
+    """This is the last run that ended badly, or one that has failed its liveness probe for too long."""
     lost_node: Fault | None = None
     """This is set if Kubernetes has stopped hearing from its node."""
     followers: tuple[str, ...] = ()
@@ -43,7 +43,7 @@ class Replica:
 
 @dataclass(frozen=True, kw_only=True)
 class LostPod:
-    """A pod of this revision that the kubelet evicted or turned away, and that Kubernetes replaces."""
+    """The kubelet evicted or rejected this pod of the current revision, and Kubernetes replaces it."""
 
     name: str
     component: Component
@@ -61,11 +61,11 @@ class Observation:
     replicas: list[Replica] = field(default_factory=list)
     lost: list[LostPod] = field(default_factory=list)
     traffic: list[Traffic | None] = field(default_factory=list)
-    """With `spec.autoscale`, one for each router that runs. It is None for one that did not answer."""
+    """With `spec.autoscale`, each running router has an entry, which is None if it did not answer."""
     rolling: bool = False
-    """Whether pods of an earlier revision remain, or a change has yet to be acted on."""
+    """This is true if pods of an earlier revision remain, or a change has yet to be acted on."""
     fault: Fault | None = None
-    """One that belongs to no replica, such as a child that the API server refuses."""
+    """This fault belongs to no replica. An example is a child that the API server refuses."""
 
     @property
     def current(self) -> list[Replica]:
@@ -81,5 +81,5 @@ class Observation:
 
     @property
     def serves_outdated(self) -> bool:
-        """Whether a GEN of an earlier revision serves, and none of this one."""
+        """Returns whether a GEN of an earlier revision serves, and none of this revision does."""
         return bool(self.ready("router") and self.ready("gen") and not self.ready("gen", current=True))

@@ -1,4 +1,4 @@
-"""The autoscaler: (spec, observation, last decision, now) -> the number of workers in each role.
+"""The autoscaler decides the number of workers in each role.
 
 It looks back over a window of a few times what a worker takes to start, and asks the forecast which layouts
 would have met the targets in it. It grows as soon as the present layout would not have. It shrinks only to a
@@ -17,17 +17,18 @@ from disagg_core.supervision.status import Advisory, Scaling, ScalingReason, Sta
 from disagg_core.worker_status import WorkerStatus
 
 _ASLEEP = Layout(0, 0)
-_AT_MOST = "AtMaxWorkers"
+_AT_MAX_WORKERS = "AtMaxWorkers"
 _STARTS_IN_A_WINDOW = 6
 _LEAST_WINDOW_SECONDS = 20
-_ASSUMED_START_SECONDS = 60  # until one has been seen
-_SHRINK_FACTOR = 1.25  # times the traffic that a smaller layout must be able to serve
-_WORTH_REPORTING = 0.05  # the change in attainment for which the status is written, or a worker changes role
+_ASSUMED_START_SECONDS = 60  # this applies until a start has been measured
+_SHRINK_FACTOR = 1.25  # a smaller layout must be able to serve this multiple of the traffic
+# Attainment must change by this much before the status is rewritten, or a worker changes role.
+_WORTH_REPORTING = 0.05
 _REPORT_SECONDS = 30
 
 
 class Scaler:
-    """This is one turn of the autoscaler. Its outcome is in the three attributes."""
+    """A scaler makes one decision. `turn` leaves it in `scaling`, `changed` and `advisories`."""
 
     def __init__(self, spec: Spec, seen: Observation, before: Status, now: datetime) -> None:
         assert spec.autoscale and spec.targets
@@ -36,8 +37,8 @@ class Scaler:
         self._bounds = Bounds.of(spec)
         self._seen = seen
         self._now = now
-        self._was_at_most = [each for each in before.advisories if each.reason == _AT_MOST]
-        self.scaling = before.autoscale.model_copy() if before.autoscale else self._first()
+        self._earlier_max_advisories = [each for each in before.advisories if each.reason == _AT_MAX_WORKERS]
+        self.scaling = before.autoscale.model_copy() if before.autoscale else self._initial_scaling()
         self.changed = False
         self.advisories: list[Advisory] = []
 
@@ -47,15 +48,15 @@ class Scaler:
         self._settle()
         if layout == _ASLEEP and self._may_sleep:
             if waiting := sum(traffic.in_flight for traffic in seen.traffic if traffic):
-                self._move(
+                self._scale_to(
                     self._bounds.nearest(layout), "Waking", f"Requests that wait for a worker: {waiting}."
                 )
         elif layout != (allowed := self._bounds.nearest(layout)):
-            self._move(allowed, "Bounds", "It keeps within spec.autoscale's minWorkers and maxWorkers.")
+            self._scale_to(allowed, "Bounds", "It keeps within spec.autoscale's minWorkers and maxWorkers.")
         elif seen.traffic and all(seen.traffic) and seen.ready("gen"):
-            self._follow(combined(list(filter(None, seen.traffic))))
+            self._follow_traffic(combined(list(filter(None, seen.traffic))))
 
-    def _first(self) -> Scaling:
+    def _initial_scaling(self) -> Scaling:
         """A deployment that runs already keeps its counts."""
         ctx = self._seen.wanted.get("ctx", 1)
         gen = self._seen.wanted.get("gen", 1)
@@ -72,12 +73,12 @@ class Scaler:
 
     @property
     def _age(self) -> float:
-        """The number of seconds since the counts last changed."""
+        """Returns the number of seconds since the counts last changed."""
         return (self._now - self.scaling.time).total_seconds()
 
     @property
     def _last_start_seconds(self) -> float:
-        """How long after the last change its workers all served."""
+        """Returns how long after the last change its workers all served."""
         return 0 if self.scaling.reason in ("Shrinking", "Idle") else self.scaling.start_seconds or 0
 
     def _settle(self) -> None:
@@ -91,7 +92,7 @@ class Scaler:
                 scaling.start_seconds = round(self._age, 1)
             scaling.settling = None
 
-    def _follow(self, traffic: Traffic) -> None:
+    def _follow_traffic(self, traffic: Traffic) -> None:
         window = self._window
         layout = self.scaling.layout
         # During a rollout, the workers that would be let go may be the only ones that can start at all.
@@ -106,7 +107,7 @@ class Scaler:
                 and not traffic.in_flight
                 and least.workers < layout.workers
             ):
-                self._move(least, "Idle", f"No request has come for {window} s.")
+                self._scale_to(least, "Idle", f"No request has come for {window} s.")
             return
         if not (capacity := capacity_of(self._seen.statuses)):
             if any(each.model and not each.costs for each in self._seen.statuses):
@@ -128,7 +129,7 @@ class Scaler:
         wanted = self._wanted(forecast, may_shrink)
         if wanted != layout:
             reason: ScalingReason = "Growing" if wanted.workers >= layout.workers else "Shrinking"
-            self._move(wanted, reason, _explanation(forecast, window, measured, predicted, wanted))
+            self._scale_to(wanted, reason, _explanation(forecast, window, measured, predicted, wanted))
         if measured is not None and (wanted != layout or self._is_worth_reporting(measured)):
             self.scaling.attainment = measured
             self.scaling.predicted_attainment = predicted
@@ -139,14 +140,15 @@ class Scaler:
         sizing = Sizing(forecast, self._targets.percentile, self._bounds)
         if sizing.suffices(layout):
             if layout.workers == self._bounds.most_workers and not sizing.suffices(layout, _SHRINK_FACTOR):
-                self.advisories += self._was_at_most  # or a load at the limit would toggle it
+                # The advisory stays, so that a load near the limit does not toggle it.
+                self.advisories += self._earlier_max_advisories
             streams = sum(worker.streams for worker in self._seen.statuses)
             return sizing.shrunk(layout, _SHRINK_FACTOR, streams) if may_shrink else layout
         grown = sizing.grown(layout)
         if grown.workers > layout.workers:
             return grown
         problem = f"{layout} are too few for the targets. Raise spec.autoscale.maxWorkers."
-        self.advisories.append(Advisory(reason=_AT_MOST, message=problem))
+        self.advisories.append(Advisory(reason=_AT_MAX_WORKERS, message=problem))
         gain = forecast.attainment(grown) - forecast.attainment(layout)
         return grown if gain >= _WORTH_REPORTING and not self.scaling.settling else layout
 
@@ -174,20 +176,21 @@ class Scaler:
         is_due = (self._now - scaling.measured_at).total_seconds() >= _REPORT_SECONDS
         return is_due and abs(measured - scaling.attainment) >= _WORTH_REPORTING
 
-    def _move(self, layout: Layout, reason: ScalingReason, cause: str) -> None:
+    def _scale_to(self, layout: Layout, reason: ScalingReason, cause: str) -> None:
         scaling = self.scaling
         starts_one = layout.ctx > scaling.ctx or layout.gen > scaling.gen
         is_first_start = scaling.reason == "Starting" and scaling.settling
         scaling.settling = "Growing" if starts_one or is_first_start else "Shrinking"
         scaling.message = f"From {scaling.layout} to {layout}. {cause}"
-        scaling.ctx, scaling.gen = layout
+        scaling.ctx = layout.ctx
+        scaling.gen = layout.gen
         scaling.reason = reason
         scaling.time = self._now
         self.changed = True
 
 
 def capacity_of(workers: list[WorkerStatus]) -> Capacity | None:
-    """Goes by the worker of each role that has run the most steps. With no CTX, a GEN stands for one."""
+    """Returns the capacity of each role's worker with the most steps. With no CTX, a GEN stands for one."""
     known = sorted((each for each in workers if each.costs and each.model), key=lambda each: each.steps)
     by_role = {each.role: each for each in known}
     if not (gen := by_role.get("gen")):

@@ -1,4 +1,4 @@
-"""A deployment's status. It holds the policy's history too, so a supervisor keeps nothing else."""
+"""A deployment's status holds the policy's history too, so a supervisor keeps nothing else."""
 
 from datetime import datetime
 from typing import Literal, get_args
@@ -18,7 +18,7 @@ OWN_CONDITIONS = get_args(ConditionType)
 
 
 class Condition(Record):
-    """Ours are Ready, Reconciling and Stalled. Those of other controllers are kept as they are."""
+    """disagg sets Ready, Reconciling and Stalled. It keeps other controllers' conditions as they are."""
 
     type: str
     status: str
@@ -45,15 +45,15 @@ class LastStart(Start):
 
 
 class Incident(Record):
-    """A crash or a stall."""
+    """An incident is a crash or a stall."""
 
     run: str
-    """The container or process that it ended."""
+    """This is the container or process that the incident ended."""
     component: Component
     reason: Reason
     time: datetime
     counts: bool = True
-    """Against the budget. One that does not is kept while its run can be seen, so that it is counted once."""
+    """An incident that counts spends a restart. Any other is kept while its run is seen, to avoid repeats."""
 
 
 class Advisory(Record):
@@ -62,28 +62,28 @@ class Advisory(Record):
 
 
 class Fill(GateStatus):
-    """All gates together."""
+    """This combines the fill gates of all GEN workers."""
 
     summary: str = ""
 
 
 class Scaling(Record):
-    """The autoscaler's last decision."""
+    """This is the autoscaler's last decision."""
 
     ctx: int
     gen: int
     reason: ScalingReason
     message: str
     time: datetime
-    """When the counts last changed."""
+    """The counts last changed at this time."""
     settling: str | None = None
-    """Growing or Shrinking, until the workers match the counts."""
+    """This is Growing or Shrinking, until the workers match the counts."""
     start_seconds: float | None = None
-    """How long the last new workers took, from the decision until they served."""
+    """The last new workers took this long, from the decision until they served."""
     attainment: float | None = None
-    """The share of recent requests that met the targets. It is rewritten only when it has moved by 0.05."""
+    """This share of recent requests met the targets. It is rewritten only when it has moved by 0.05."""
     predicted_attainment: float | None = None
-    """The share that was forecast for the same requests."""
+    """This is the share that was forecast for the same requests."""
     measured_at: datetime | None = None
 
     @property
@@ -100,20 +100,20 @@ class Status(Record):
     gen: Counts = Counts()
     router: Counts = Counts()
     restarts: int = 0
-    """Since the spec last changed."""
+    """This counts the restarts since the spec last changed."""
     last_fault: LastFault | None = None
     last_starts: list[LastStart] = Field(default_factory=list)
-    """For each role, the stages of the latest start of a worker."""
+    """Each role has an entry with the stages of its latest start of a worker."""
     fill_gate: Fill | None = None
     autoscale: Scaling | None = None
     kv_bytes_per_second: int | None = None
-    """As GEN measures its reads. It is rewritten only when it has changed by a quarter."""
+    """GEN measures this rate on its reads. It is rewritten only when it has changed by a quarter."""
     advisories: list[Advisory] = Field(default_factory=list)
     incidents: list[Incident] = Field(default_factory=list)
 
     @property
     def condition(self) -> Condition | None:
-        """The one of ours that is true."""
+        """Returns the one of disagg's own conditions that is true."""
         ours = (condition for condition in self.conditions if condition.type in OWN_CONDITIONS)
         return next((condition for condition in ours if condition.status == "True"), None)
 
