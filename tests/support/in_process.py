@@ -35,7 +35,7 @@ _TOKEN = "in-process"
 class _Engine:
     """This stands where a front has its engine's processes."""
 
-    pids = (os.getpid(),)
+    pids = [os.getpid()]
 
     def attach(self, settings):
         self._loop = asyncio.get_running_loop()

@@ -44,7 +44,7 @@ def test_a_number_with_an_exponent_is_a_number_as_it_is_to_kubectl():
 
 
 def test_the_generated_files_are_fresh():
-    stale = [path for path, text in files.files().items() if (ROOT / path).read_text() != text]
+    stale = [path for path, text in files().items() if (ROOT / path).read_text() != text]
     assert not stale, "run `make generate`"
 
 
