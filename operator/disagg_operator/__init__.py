@@ -1,1 +1,1 @@
-"""Turns a DisaggDeployment into its children, watches them, and writes its status."""
+"""The operator turns a DisaggDeployment into its children, watches them, and writes its status."""

@@ -1,4 +1,4 @@
-"""The operator process."""
+"""This module starts the operator process."""
 
 import asyncio
 import os

@@ -1,4 +1,4 @@
-"""The few calls that we make to the API server, on plain JSON."""
+"""This module makes the operator's calls to the API server, with objects as plain JSON."""
 
 import json
 import os
@@ -38,7 +38,7 @@ CALL_FAILED = (ApiError, aiohttp.ClientError, OSError)
 
 
 async def connect() -> ApiClient:
-    """With the pod's service account, or else as kubectl would."""
+    """The client uses the pod's service account, or outside a pod the same configuration as kubectl."""
     if _in_pod():
         config.load_incluster_config()
     else:
@@ -47,7 +47,7 @@ async def connect() -> ApiClient:
 
 
 def context_namespace() -> str:
-    """The one that kubectl would use."""
+    """This returns the namespace that kubectl would use."""
     if _in_pod():
         return Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace").read_text()
     return str(config.list_kube_config_contexts()[1]["context"].get("namespace", "default"))
@@ -58,7 +58,7 @@ def _in_pod() -> bool:
 
 
 class Api:
-    """Within one namespace, or across all."""
+    """Calls apply to one namespace, or to all namespaces if `namespace` is None."""
 
     def __init__(self, client: ApiClient, namespace: str | None) -> None:
         self._client = client
@@ -76,23 +76,23 @@ class Api:
             return None
 
     async def list(self, kind: str, **selectors: str) -> list[Json]:
-        return [
-            item | {"kind": kind} for item in (await self._call("GET", kind, "", None, **selectors))["items"]
-        ]
+        response = await self._call("GET", kind, "", None, **selectors)
+        return [item | {"kind": kind} for item in response["items"]]
 
     async def apply(self, body: Json, manager: str = MANAGER) -> Json:
-        kind, name = body["kind"], body["metadata"]["name"]
+        kind = body["kind"]
+        name = body["metadata"]["name"]
         return await self._call("PATCH", kind, name, body, fieldManager=manager, force="true")
 
     async def create(self, body: Json) -> None:
         await self._call("POST", body["kind"], body=body)
 
     async def replace_status(self, resource: Json) -> Json:
-        """Fails with a conflict if the resource has changed since it was read."""
+        """The call fails with a conflict if the resource has changed since it was read."""
         return await self._call("PUT", KIND, f"{resource['metadata']['name']}/status", resource)
 
     async def delete(self, thing: Json, **options: Any) -> None:
-        """This very object, and not a later one of its name."""
+        """A precondition on the uid protects a later object of the same name."""
         options |= {"preconditions": {"uid": thing["metadata"]["uid"]}, "propagationPolicy": "Background"}
         try:
             await self._call("DELETE", thing["kind"], thing["metadata"]["name"], options)
@@ -105,9 +105,8 @@ class Api:
     ) -> Json:
         group, version, plural = RESOURCES[kind]
         prefix = f"/apis/{group}/{version}" if group else f"/api/{version}"
-        path = "/".join(
-            filter(None, [prefix, self.namespace and f"namespaces/{self.namespace}", plural, name])
-        )
+        scope = self.namespace and f"namespaces/{self.namespace}"
+        path = "/".join(filter(None, [prefix, scope, plural, name]))
         content_type = "application/apply-patch+yaml" if method == "PATCH" else "application/json"
         request = await self._client.param_serialize(
             method,
@@ -122,4 +121,5 @@ class Api:
         if response.status < 300:
             return dict(json.loads(content))
         is_status = "json" in response.response.content_type
-        raise ApiError(response.status, json.loads(content)["message"] if is_status else repr(content[:200]))
+        message = json.loads(content)["message"] if is_status else repr(content[:200])
+        raise ApiError(response.status, message)

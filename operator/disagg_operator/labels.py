@@ -1,4 +1,4 @@
-"""How children and their pods are marked."""
+"""These are the labels, annotations and names that the operator gives to children and their pods."""
 
 PREFIX = "disagg.dev/"
 DEPLOYMENT = "disagg.dev/deployment"
@@ -6,16 +6,16 @@ COMPONENT = "disagg.dev/component"
 WORKER = "disagg.dev/worker"
 GROUP = "disagg.dev/group"
 POD_INDEX = "apps.kubernetes.io/pod-index"
-"""Kubernetes numbers a group's pods with this. A lone worker has 0 too, so that 0 selects the fronts."""
+"""Kubernetes numbers a group's pods with this label. A one-pod worker has 0 too, so 0 selects every front."""
 RESTING = "disagg.dev/resting"
-"""An annotation: why a group has no pods for now."""
+"""This annotation says why a group has no pods for now."""
 REVISION = "disagg.dev/revision"
-"""An annotation: the hash of the pod template that a pod was made from."""
+"""This annotation holds the hash of the pod template that a pod was made from."""
 RETRY = "disagg.dev/retry"
 TOKEN = "disagg.dev/token"
-"""An annotation: a hash of the workers' token, so that a new one replaces the pods."""
+"""This annotation holds a hash of the workers' token, so that a new token replaces the pods."""
 TOKEN_KEY = "token"
-"""Within its Secret."""
+"""The Secret holds the token under this key."""
 WORKER_CONTAINER = "worker"
 
 
@@ -32,5 +32,5 @@ def common(name: str) -> dict[str, str]:
 
 
 def workers_name(name: str) -> str:
-    """Of the headless Service, the NetworkPolicy and the token's Secret."""
+    """The headless Service, the NetworkPolicy and the token's Secret share this name."""
     return f"{name}-workers"

@@ -1,4 +1,4 @@
-"""The few facts about Kubernetes objects, as plain JSON, that every part of the operator reads."""
+"""These helpers read the fields of Kubernetes objects that every part of the operator needs."""
 
 import hashlib
 import json
@@ -25,14 +25,14 @@ def condition(thing: Json, kind: str) -> Json:
 
 
 def true_since(thing: Json, kind: str) -> datetime | None:
-    """Returns None unless this condition is true."""
+    """This returns the time at which a condition became true, or None if it is not true."""
     found = condition(thing, kind)
     return datetime.fromisoformat(found["lastTransitionTime"]) if found.get("status") == "True" else None
 
 
 def has_front(pod: Json) -> bool:
-    marks = pod["metadata"]["labels"]
-    return labels.WORKER in marks and marks.get(labels.POD_INDEX, "0") == "0"
+    pod_labels = pod["metadata"]["labels"]
+    return labels.WORKER in pod_labels and pod_labels.get(labels.POD_INDEX, "0") == "0"
 
 
 def revision(pod: Json) -> str:
@@ -41,8 +41,8 @@ def revision(pod: Json) -> str:
 
 def is_rolling(deployment: Json) -> bool:
     status = deployment.get("status", {})
-    unseen: bool = status.get("observedGeneration", 0) < deployment["metadata"]["generation"]
-    return unseen or status.get("updatedReplicas", 0) < status.get("replicas", 0)
+    is_unobserved: bool = status.get("observedGeneration", 0) < deployment["metadata"]["generation"]
+    return is_unobserved or status.get("updatedReplicas", 0) < status.get("replicas", 0)
 
 
 def digest(value: Json) -> str:

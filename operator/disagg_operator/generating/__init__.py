@@ -1,1 +1,1 @@
-"""Writes the CRD, the JSON Schema and the field reference from the spec."""
+"""This package writes the CRD, the JSON Schema and the field reference from the spec."""

@@ -1,4 +1,4 @@
-"""The CustomResourceDefinition, from the pydantic models."""
+"""This module builds the CustomResourceDefinition from the pydantic models."""
 
 import re
 from copy import copy
@@ -46,7 +46,7 @@ _COLUMNS = [
 
 def definition() -> Json:
     status = _schema(Status, defaults=False)
-    # So that another controller can apply a condition of its own, and leave ours alone.
+    # With a map list, another controller can apply a condition of its own and leave ours alone.
     status["properties"]["conditions"] |= {
         "x-kubernetes-list-type": "map",
         "x-kubernetes-list-map-keys": ["type"],
@@ -109,7 +109,7 @@ def _schema(model: type[BaseModel], *, defaults: bool) -> Json:
             node = whole["$defs"][node["$ref"].rpartition("/")[2]] | node
         result = {key: copy(node[key]) for key in _KEPT if key in node}  # YAML would anchor a shared list
         if not defaults:
-            result.pop("enum", None)  # so that a newer operator can write a new value
+            result.pop("enum", None)  # A newer operator may write a new value.
         elif node.get("default") not in (None, []):
             result["default"] = {} if "properties" in node else node["default"]
         if "items" in node:
@@ -134,7 +134,7 @@ def _allow_null(field: Json) -> None:
 
 
 def choices(field: Json) -> list[str]:
-    """Those of a field of the spec that has a few."""
+    """This returns the values that a field of the spec allows, or an empty list if it is not an enum."""
     listed = re.fullmatch(r"\^\(([-\w|]+)\)\$", field.get("pattern", ""))
     return listed[1].split("|") if listed else []
 

@@ -1,4 +1,4 @@
-"""The files that follow from the spec. `make generate` writes them, and a test fails when one is stale."""
+"""`make generate` writes these files from the spec, and a test fails when one is stale."""
 
 import json
 from collections.abc import Iterator
@@ -34,7 +34,8 @@ These are refused too:
 
 def files() -> dict[Path, str]:
     """Helm never upgrades a chart's crds/ folder, so the chart has the CRD as a template."""
-    crd, version = definition(), f"{spec.GROUP}/{spec.VERSION}"
+    crd = definition()
+    version = f"{spec.GROUP}/{spec.VERSION}"
     text = _yaml(crd)
     root = crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
     fields = root["properties"]["spec"]
@@ -73,7 +74,8 @@ def _for_editors(root: Json) -> Json:
             result["enum"] = [*choices(node), None]
         return result
 
-    schema, name = plain(root), {"type": "string", "pattern": spec.NAME_PATTERN}
+    schema = plain(root)
+    name = {"type": "string", "pattern": spec.NAME_PATTERN}
     schema["properties"] |= {
         "apiVersion": {"const": f"{spec.GROUP}/{spec.VERSION}"},
         "kind": {"const": spec.KIND},
@@ -100,7 +102,8 @@ def _kind(field: Json) -> str:
         return f"list of up to {field['maxItems']} {field['items']['type']}s"
     if "minimum" not in field:
         return str(field["type"])
-    least, most = field["minimum"], field["maximum"]
+    least = field["minimum"]
+    most = field["maximum"]
     return f"{field['type']}, " + (f"{least:g} to {most:g}" if most < 10**6 else f"{least:g} or more")
 
 

@@ -1,1 +1,1 @@
-"""Turns pods, their controllers and what workers report into the observation that the policy takes."""
+"""This package turns pods, their controllers and workers' reports into the policy's observation."""

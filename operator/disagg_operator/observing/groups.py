@@ -1,4 +1,4 @@
-"""A worker of several pods as it is: a StatefulSet, and the pods that it has made."""
+"""A group is a worker of several pods: one StatefulSet, and the pods that it has made."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -13,7 +13,7 @@ from disagg_operator.observing.lost_nodes import is_unclaimed
 class Group:
     stateful_set: Json
     pods: dict[str, Json]
-    """By name."""
+    """The keys are the pods' names."""
 
     @property
     def name(self) -> str:
@@ -29,17 +29,17 @@ class Group:
 
     @property
     def pod_names(self) -> list[str]:
-        """The names of all the pods that it should have. Even a resting group has a first."""
+        """These are all the pods that the group should have. Even a resting group has a first name."""
         return [f"{self.name}-{node}" for node in range(max(1, self.stateful_set["spec"]["replicas"]))]
 
     @property
     def resting(self) -> str | None:
-        """Why it has no pods for now."""
+        """This says why the group has no pods for now, and is None if it is not resting."""
         cause: str | None = self.stateful_set["metadata"].get("annotations", {}).get(labels.RESTING)
         return cause
 
     def is_broken_up(self, now: datetime) -> bool:
-        """Says whether one of its pods has been deleted or evicted, or given to a node that is dead."""
+        """A group is broken up once it or a pod is deleted, or a pod has ended or is bound to a dead node."""
         return is_leaving(self.stateful_set) or any(
             is_leaving(pod) or pod["status"].get("phase") in ("Failed", "Succeeded") or is_unclaimed(pod, now)
             for pod in self.pods.values()
@@ -52,12 +52,12 @@ class Group:
 
     @property
     def placed(self) -> list[Json]:
-        """The pods that have a node."""
+        """These pods have been scheduled to a node."""
         return [pod for pod in self.pods.values() if pod["spec"].get("nodeName")]
 
     @property
     def half_placed_since(self) -> datetime | None:
-        """The time since which some pods hold their nodes, while others have none."""
+        """This is the time since which some pods have held nodes while others have none."""
         if not 0 < len(self.placed) < len(self.pod_names):
             return None
         return min(filter(None, (true_since(pod, "PodScheduled") for pod in self.placed)), default=None)

@@ -1,6 +1,6 @@
-"""Pods on a node that Kubernetes has stopped hearing from. It would wait five minutes to replace them.
+"""This module finds the pods on a lost node, which Kubernetes by default takes five minutes to replace.
 
-The operator reads no nodes, which a Role cannot. It goes by the marks that Kubernetes leaves on pods.
+A Role cannot read nodes, so the operator goes by the conditions that Kubernetes sets on pods.
 """
 
 from datetime import datetime
@@ -14,7 +14,10 @@ _CLAIM_SECONDS = 20
 
 
 def lost_node(pod: Json) -> Fault | None:
-    """The node controller clears Ready alone. A kubelet does that only for a readiness gate."""
+    """A pod's node is lost if Ready is false while ContainersReady and every readiness gate are true.
+
+    Only the node controller leaves a pod in that state. A kubelet never does.
+    """
     gates = [gate["conditionType"] for gate in pod.get("spec", {}).get("readinessGates", ())]
     could_be_ready = all(condition(pod, kind).get("status") == "True" for kind in ("ContainersReady", *gates))
     if not could_be_ready or condition(pod, "Ready").get("status") != "False":
@@ -24,14 +27,17 @@ def lost_node(pod: Json) -> Fault | None:
 
 
 def is_unclaimed(pod: Json, now: datetime) -> bool:
-    """A dead node still gets pods until Kubernetes misses it. A live kubelet reports on one at once."""
+    """A pod is unclaimed if no kubelet has reported on it since it was scheduled, as a live one soon does.
+
+    A dead node still gets pods until Kubernetes marks it NotReady.
+    """
     since = true_since(pod, "PodScheduled")
     is_late = since is not None and (now - since).total_seconds() > _CLAIM_SECONDS
     return is_late and "startTime" not in pod["status"]
 
 
 def is_stranded(pod: Json, now: datetime) -> bool:
-    """Says whether a pod has been deleted, and no kubelet is there to confirm that it has gone."""
+    """A pod is stranded if it has been deleted, and no kubelet is there to confirm that it has gone."""
     if not is_leaving(pod):
         return False
     is_evicted = condition(pod, "DisruptionTarget").get("reason") == "DeletionByTaintManager"

@@ -1,4 +1,7 @@
-"""Pods that the kubelet has evicted or turned away. Kubernetes replaces them, and may keep them for days."""
+"""A lost pod is one that the kubelet has evicted or rejected.
+
+Kubernetes replaces such a pod, and may keep the failed one for days.
+"""
 
 from datetime import datetime
 
@@ -8,11 +11,13 @@ from disagg_core.supervision.observation import LostPod
 from disagg_core.worker_status import Fault
 from disagg_operator import labels
 
-_NODE_IS_LEAVING = ("Terminated", "Shutdown", "NodeShutdown", "Preempting")  # which says nothing of the pod
+# These reasons are no fault of the pod.
+_NODE_IS_LEAVING = ("Terminated", "Shutdown", "NodeShutdown", "Preempting")
 
 
 def lost_pod(pod: Json) -> LostPod | None:
-    metadata, status = pod["metadata"], pod["status"]
+    metadata = pod["metadata"]
+    status = pod["status"]
     reason = status.get("reason")
     if status.get("phase") != "Failed" or not reason or reason in _NODE_IS_LEAVING:
         return None

@@ -1,4 +1,4 @@
-"""Why a pod has no container yet, which only the kubelet's Events say."""
+"""Only the kubelet's Events say why a scheduled pod has no container yet."""
 
 import re
 
@@ -18,12 +18,12 @@ def is_set_up(events: list[Json]) -> bool:
 
 
 def setup_fault(events: list[Json]) -> Fault | None:
-    """Such as a volume that does not mount, or a network that gives no address."""
-    obstacles = list(filter(_is_obstacle, events))
-    if not obstacles or is_set_up(events):
+    """This returns what holds up a pod, such as a volume that does not mount or a missing address."""
+    warnings = list(filter(_is_obstacle, events))
+    if not warnings or is_set_up(events):
         return None
-    # By when it first came, so that two which are repeated in turn cause no writes.
-    newest = max(obstacles, key=lambda event: event["metadata"]["creationTimestamp"])
+    # Events are compared by creation time, so that two which repeat in turn cause no status writes.
+    newest = max(warnings, key=lambda event: event["metadata"]["creationTimestamp"])
     problem = f"{newest['reason']}: {newest['message'][:500].rstrip('.')}. `kubectl describe pod` has more."
     return Fault(reason=Reason.POD_NOT_STARTED, message=problem)
 

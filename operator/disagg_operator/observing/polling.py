@@ -1,4 +1,4 @@
-"""Asking workers, routers and the kubelet's Events for what a pod's own status does not say."""
+"""This module asks workers, routers and the kubelet's Events for what a pod's own status does not say."""
 
 import asyncio
 import time
@@ -11,11 +11,11 @@ from disagg_core.planning.traffic import Traffic
 from disagg_core.record import Json
 from disagg_core.settings import ROUTER_PORT, STATUS_PORT
 from disagg_core.worker_status import WorkerStatus
-from disagg_operator import labels
 from disagg_operator.api import Api
-from disagg_operator.objects import has_front
+from disagg_operator.objects import component_of, has_front, name_of
 from disagg_operator.observing.groups import Group
-from disagg_operator.observing.observation import Reports, is_being_set_up, last_exit, running
+from disagg_operator.observing.observation import Reports
+from disagg_operator.observing.pod_faults import is_being_set_up, last_exit, running
 from disagg_operator.observing.pod_setup import is_set_up
 
 _KILLED = 137
@@ -31,21 +31,38 @@ async def poll(
     statuses = dict(zip(workers, answers, strict=True))
     incarnations = {run: known.incarnations[run] for run in workers if run in known.incarnations}
     incarnations |= {run: status.incarnation for run, status in statuses.items() if status}
-    failed_liveness = {}
-    for pod in pods:
-        if (ended := last_exit(pod)).get("exitCode") == _KILLED:
-            verdict = known.failed_liveness.get(run := ended["containerID"])
-            failed_liveness[run] = await _failed_liveness(api, pod, ended) if verdict is None else verdict
-    new = {pod["metadata"]["name"]: pod for pod in pods if is_being_set_up(pod)}
-    new |= {group.name: group.stateful_set for group in groups if len(group.pods) < len(group.pod_names)}
-    events, read = known.setup_events, known.setup_events_time
-    if new and time.monotonic() - read > _EVENTS_SECONDS:
-        unsure = {name: pod for name, pod in new.items() if not is_set_up(events.get(name, []))}
-        events = {**events, **{name: await _events(api, pod) for name, pod in unsure.items()}}
-        read = time.monotonic()
-    events = {name: events[name] for name in new if name in events}
+    failed_liveness = await _liveness_kills(api, pods, known)
+    events, events_time = await _setup_events(api, pods, groups, known)
     outlived = {group.name: _outlived(group, statuses, known) for group in groups}
-    return Reports(statuses, incarnations, failed_liveness, events, read, outlived)
+    return Reports(statuses, incarnations, failed_liveness, events, events_time, outlived)
+
+
+async def _liveness_kills(api: Api, pods: list[Json], known: Reports) -> dict[str, bool]:
+    """This says, for each container that was killed, whether it had failed its liveness probe."""
+    verdicts = {}
+    for pod in pods:
+        ended = last_exit(pod)
+        if ended.get("exitCode") == _KILLED:
+            run = ended["containerID"]
+            verdict = known.failed_liveness.get(run)
+            verdicts[run] = await _failed_liveness(api, pod, ended) if verdict is None else verdict
+    return verdicts
+
+
+async def _setup_events(
+    api: Api, pods: list[Json], groups: list[Group], known: Reports
+) -> tuple[dict[str, list[Json]], float]:
+    """This returns the Events of the pods and groups that are being set up, and when they were listed."""
+    pending = {name_of(pod): pod for pod in pods if is_being_set_up(pod)}
+    pending |= {group.name: group.stateful_set for group in groups if len(group.pods) < len(group.pod_names)}
+    events = {name: known.setup_events[name] for name in pending if name in known.setup_events}
+    listed_at = known.setup_events_time
+    if pending and time.monotonic() - listed_at > _EVENTS_SECONDS:
+        for name, thing in pending.items():
+            if not is_set_up(events.get(name, [])):
+                events[name] = await _events(api, thing)
+        listed_at = time.monotonic()
+    return events, listed_at
 
 
 def _outlived(group: Group, statuses: dict[str, WorkerStatus | None], known: Reports) -> list[str]:
@@ -60,9 +77,7 @@ async def ask_routers(session: aiohttp.ClientSession, pods: list[Json]) -> list[
     urls = [
         URL.build(scheme="http", host=pod["status"]["podIP"], port=ROUTER_PORT)
         for pod in pods
-        if pod["metadata"]["labels"][labels.COMPONENT] == "router"
-        and running(pod)
-        and pod["status"].get("podIP")
+        if component_of(pod) == "router" and running(pod) and pod["status"].get("podIP")
     ]
     return await asyncio.gather(*(fetch_status(session, str(url), Traffic, route="traffic") for url in urls))
 
@@ -75,11 +90,11 @@ async def _ask(session: aiohttp.ClientSession, pod: Json) -> WorkerStatus | None
 
 
 async def _failed_liveness(api: Api, pod: Json, ended: Json) -> bool:
-    """Only the kubelet's Event tells its kill from any other."""
+    """Only an Event distinguishes the kubelet's kill after a failed liveness probe from any other kill."""
     kills = [event for event in await _events(api, pod) if event.get("reason") == "Killing"]
     began = ended.get("startedAt") or ""
     return any("liveness" in kill["message"] and (kill.get("lastTimestamp") or "") > began for kill in kills)
 
 
-async def _events(api: Api, pod: Json) -> list[Json]:
-    return await api.list("Event", fieldSelector=f"involvedObject.uid={pod['metadata']['uid']}")
+async def _events(api: Api, thing: Json) -> list[Json]:
+    return await api.list("Event", fieldSelector=f"involvedObject.uid={thing['metadata']['uid']}")

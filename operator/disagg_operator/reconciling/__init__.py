@@ -1,1 +1,1 @@
-"""Watches the API server, and carries out what rendering and the policy decide."""
+"""This package watches the API server, and carries out what rendering and the policy decide."""

@@ -1,4 +1,4 @@
-"""One deployment's children as they are, and making them what they should be."""
+"""This module caches one deployment's actual children, and writes what differs from the wanted ones."""
 
 from disagg_core.errors import Reason
 from disagg_core.record import Json
@@ -14,26 +14,32 @@ from disagg_operator.reconciling.regroup import Regrouping
 
 KINDS = frozenset({"Deployment", "NetworkPolicy", "Pod", "PodDisruptionBudget", "Service", "StatefulSet"})
 _CONTROLLERS = {"Deployment", "StatefulSet"}
-_MOST_LOST_PODS = 64
+_MAX_LOST_PODS = 64
 _Key = tuple[str, str]
 # An unknown field, or a value that its type cannot hold, comes back as a 500.
 _UNREADABLE = ("failed to create typed patch object", "failed to convert new object")
-# From OwnerReferencesPermissionEnforcement, where that is on. It learns of new kinds every 30 s.
+# The admission plugin OwnerReferencesPermissionEnforcement says this. It learns of new kinds every 30 s.
 _CRD_TOO_NEW = "cannot find RESTMapping"
 
 
 class Children:
     def __init__(self, api: Api, name: str) -> None:
-        self._api, self._name = api, name
+        self._api = api
+        self._name = name
         self._children: dict[_Key, Json] = {}
+        # Each value holds the digest of what was last applied, and the `_version` that resulted.
         self._applied: dict[_Key, tuple[str, str]] = {}
+        # Each value names an attempt that was refused for good, so that it is not sent again.
         self._refused: dict[_Key, tuple[str, Fault]] = {}
         self.pods: list[Json] = []
-        self._lost_pods: dict[str, Json] = {}  # by uid, the oldest first
+        self._lost_pods: dict[str, Json] = {}  # The keys are uids, and the oldest comes first.
 
     @property
     def lost_pods(self) -> list[Json]:
-        """Pods of groups that were evicted or turned away. Unlike a ReplicaSet, a StatefulSet keeps none."""
+        """These pods of groups were evicted or rejected by a kubelet.
+
+        They are remembered from watch events, because a StatefulSet deletes a failed pod at once.
+        """
         return list(self._lost_pods.values())
 
     def remember_if_lost(self, pod: Json) -> None:
@@ -41,7 +47,7 @@ class Children:
         if labels.GROUP in metadata["labels"] and lost_pod(pod):
             remnant = {key: value for key, value in metadata.items() if key != "deletionTimestamp"}
             self._lost_pods[metadata["uid"]] = pod | {"metadata": remnant}
-            if len(self._lost_pods) > _MOST_LOST_PODS:
+            if len(self._lost_pods) > _MAX_LOST_PODS:
                 del self._lost_pods[next(iter(self._lost_pods))]
 
     @property
@@ -61,21 +67,23 @@ class Children:
 
     async def read(self, kinds: set[str]) -> None:
         selector = f"{labels.DEPLOYMENT}={self._name}"
-        of_components = f"{selector},{labels.COMPONENT} in (ctx,gen,router)"
+        component_selector = f"{selector},{labels.COMPONENT} in (ctx,gen,router)"
         for kind in kinds & KINDS - {"Pod"}:
-            found = await self._api.list(
-                kind, labelSelector=of_components if kind in _CONTROLLERS else selector
-            )
+            label_selector = component_selector if kind in _CONTROLLERS else selector
+            found = await self._api.list(kind, labelSelector=label_selector)
             others = {key: child for key, child in self._children.items() if child["kind"] != kind}
             self._children = others | {_key(child): child for child in found}
-        # After the Deployments: a rollout that they call finished then has no pod that is not listed.
+        # Pods are listed last, so that the list has every pod of a rollout that a Deployment calls finished.
         if kinds & {"Pod", *_CONTROLLERS}:
-            self.pods = await self._api.list("Pod", labelSelector=of_components)
+            self.pods = await self._api.list("Pod", labelSelector=component_selector)
 
     async def converge(
         self, owner: Json, generation: int, wanted: list[Json], regrouping: Regrouping
     ) -> Fault | None:
-        """Writes only what has changed, on either side. Stops at the first child that is refused."""
+        """A child is written only if its wanted or its actual state has changed.
+
+        The first child that is refused ends the pass, and its fault is returned.
+        """
         wanted = wanted + regrouping.applied
         for key in self._children.keys() - set(map(_key, wanted + regrouping.kept)):
             await self.remove(self._children[key], owner["uid"])
@@ -96,43 +104,52 @@ class Children:
             self._children[_key(child)] = await self._hold_replicas(child, replicas)
         return None
 
-    async def remove(self, child: Json, owner: str) -> None:
-        if _owned(child, owner) and not is_leaving(child):
+    async def remove(self, child: Json, owner_uid: str) -> None:
+        if _owned(child, owner_uid) and not is_leaving(child):
             await self._api.delete(child)
         self._children.pop(_key(child), None)
         self._applied.pop(_key(child), None)
 
     async def _hold_replicas(self, deployment: Json, replicas: int) -> Json:
-        """Sets this one field, under another manager than the rest has."""
-        held = {"metadata": {"name": name_of(deployment)}, "spec": {"replicas": replicas}}
-        return await self._api.apply(
-            {"apiVersion": "apps/v1", "kind": "Deployment"} | held, "disagg-handover"
-        )
+        """This sets `replicas` alone, under a field manager of its own, so that later applies keep it."""
+        patch = {
+            "apiVersion": "apps/v1",
+            "kind": "Deployment",
+            "metadata": {"name": name_of(deployment)},
+            "spec": {"replicas": replicas},
+        }
+        return await self._api.apply(patch, "disagg-handover")
 
-    async def _apply(self, child: Json, owner: str) -> Fault | None:
-        key = kind, name = _key(child)
-        if (actual := self._children.get(key)) and left_behind(actual, owner):
+    async def _apply(self, child: Json, owner_uid: str) -> Fault | None:
+        key = _key(child)
+        kind, name = key
+        actual = self._children.get(key)
+        if actual and left_behind(actual, owner_uid):
             problem = "The children of an earlier deployment of this name are still being deleted."
             return Fault(reason=Reason.POD_NOT_STARTED, message=problem)
         if actual and kind == "Deployment":
             child = paused_until_safe(child, actual)
         if actual and self._applied.get(key) == (digest(child), _version(actual)):
             return None
-        if not actual and (other := await self._api.get(kind, name)) and not _owned(other, owner):
+        if not actual and (other := await self._api.get(kind, name)) and not _owned(other, owner_uid):
             return name_taken(kind, name)
         try:
             if actual and "replicas" not in child["spec"] and _we_set_replicas(actual):
                 # A field that its last owner lets go of is reset, which would scale a loaded role to 1.
                 await self._hold_replicas(actual, actual["spec"]["replicas"])
-            actual = self._children[key] = await self._api.apply(child)
+            actual = await self._api.apply(child)
         except ApiError as error:
             return refused(kind, name, error)
+        self._children[key] = actual
         self._applied[key] = digest(child), _version(actual)
         return None
 
 
 def refused(kind: str, name: str, error: ApiError) -> Fault:
-    """Raises the error again if it says nothing of this child. A webhook that is down gives a 500."""
+    """This turns the API server's refusal of a child into a fault, and raises any other error again.
+
+    A 500 counts as a refusal, because an admission webhook that is down gives one.
+    """
     if error.status not in (400, 403, 422, 500):
         raise error
     if _CRD_TOO_NEW in error.message:
@@ -148,10 +165,10 @@ def name_taken(kind: str, name: str) -> Fault:
     return Fault(reason=Reason.INVALID_SPEC, message=problem)
 
 
-def left_behind(child: Json, owner: str) -> bool:
-    """By an earlier deployment of the same name, for Kubernetes to collect."""
+def left_behind(child: Json, owner_uid: str) -> bool:
+    """A child is left behind if an earlier deployment of the same name owns it."""
     references = child["metadata"].get("ownerReferences", ())
-    return any(reference["kind"] == KIND and reference["uid"] != owner for reference in references)
+    return any(reference["kind"] == KIND and reference["uid"] != owner_uid for reference in references)
 
 
 def _key(child: Json) -> _Key:
@@ -159,15 +176,15 @@ def _key(child: Json) -> _Key:
 
 
 def _version(child: Json) -> str:
-    """Changes with all that we apply, and not with a status."""
+    """Unlike `resourceVersion`, this digest does not change when only the status does."""
     metadata = child["metadata"]
     return digest(
         {"spec": child["spec"]} | {key: metadata.get(key) for key in ("uid", "labels", "ownerReferences")}
     )
 
 
-def _owned(child: Json, owner: str) -> bool:
-    return any(reference["uid"] == owner for reference in child["metadata"].get("ownerReferences", ()))
+def _owned(child: Json, owner_uid: str) -> bool:
+    return any(reference["uid"] == owner_uid for reference in child["metadata"].get("ownerReferences", ()))
 
 
 def _we_set_replicas(child: Json) -> bool:

@@ -1,4 +1,4 @@
-"""An event of the policy's, as a Kubernetes Event."""
+"""This module turns an event of the supervision policy into a Kubernetes Event."""
 
 from datetime import UTC, datetime
 
@@ -9,14 +9,14 @@ from disagg_operator.api import MANAGER
 
 
 def kubernetes_event(resource: Json, event: Event, nanoseconds: int) -> Json:
-    """Its name ends with the Unix time, so that the names sort as the events happened."""
-    subject = {key: resource["metadata"][key] for key in ("name", "namespace", "uid")}
+    """An Event's name ends with the Unix time, so that names sort in the order of the events."""
+    involved = {key: resource["metadata"][key] for key in ("name", "namespace", "uid")}
     now = datetime.fromtimestamp(nanoseconds // 10**9, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
     return {
         "apiVersion": "v1",
         "kind": "Event",
-        "metadata": {"name": f"{subject['name']}.{nanoseconds:x}"},
-        "involvedObject": subject | {"apiVersion": resource["apiVersion"], "kind": KIND},
+        "metadata": {"name": f"{involved['name']}.{nanoseconds:x}"},
+        "involvedObject": involved | {"apiVersion": resource["apiVersion"], "kind": KIND},
         "type": "Warning" if event.warning else "Normal",
         "reason": event.reason,
         "message": event.message[:1024],

@@ -1,4 +1,4 @@
-"""The operator's Prometheus metrics, read off the deployments' statuses."""
+"""The operator's Prometheus metrics are read from its reconcilers at each scrape."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import get_args
@@ -10,7 +10,8 @@ from disagg_core.spec import COMPONENTS
 from disagg_core.supervision.status import Phase
 from disagg_operator.reconciling.reconciler import Reconciler
 
-_WHO = ["deployment_namespace", "deployment"]  # Prometheus gives `namespace` to the operator's own
+# Prometheus already uses the label `namespace` for the operator's own namespace.
+_LABELS = ["deployment_namespace", "deployment"]
 
 
 class Deployments(Collector):
@@ -18,12 +19,14 @@ class Deployments(Collector):
         self._running = running
 
     def collect(self) -> Iterator[Metric]:
-        phases = GaugeMetricFamily("disagg_deployment_phase", "1 for its phase.", labels=[*_WHO, "phase"])
+        phases = GaugeMetricFamily("disagg_deployment_phase", "1 for its phase.", labels=[*_LABELS, "phase"])
         missing = GaugeMetricFamily(
-            "disagg_deployment_missing_pods", "Wanted and not ready.", labels=[*_WHO, "component"]
+            "disagg_deployment_missing_pods", "Wanted and not ready.", labels=[*_LABELS, "component"]
         )
-        restarts = CounterMetricFamily("disagg_deployment_restarts", "Since its spec changed.", labels=_WHO)
-        errors = CounterMetricFamily("disagg_operator_errors", "Passes that failed.", labels=_WHO)
+        restarts = CounterMetricFamily(
+            "disagg_deployment_restarts", "Since its spec changed.", labels=_LABELS
+        )
+        errors = CounterMetricFamily("disagg_operator_errors", "Passes that failed.", labels=_LABELS)
         for key, reconciler in self._running().items():
             errors.add_metric(key, reconciler.errors)
             if status := reconciler.status:

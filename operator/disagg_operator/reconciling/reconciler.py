@@ -1,4 +1,19 @@
-"""The task that looks after one deployment. It keeps no history: that is in the status."""
+"""A Reconciler is the task that keeps one DisaggDeployment's children and status as they should be.
+
+Watch events do no work themselves. They mark a kind of object as stale and wake the task, which lists that
+kind again and takes a turn. While the deployment has pods it also takes turns unprompted, because Kubernetes
+sends no event when a worker stalls. A turn has these steps:
+
+1. It parses the spec. An invalid spec fails the deployment, and leaves its children as they are.
+2. It renders the wanted children, and writes those that differ from the actual ones.
+3. It observes the pods, and polls the workers for their own status.
+4. It asks the supervision policy, which does no I/O, for the new status and the workers to restart.
+5. It stores the status, and only then deletes the pods that the policy blames.
+
+The history of faults and restarts lives in the status, and not in this process. The order of step 5 therefore
+means that an operator which dies at any point never restarts a worker without counting it. Each turn starts
+from what exists, so a turn that fails needs no undoing: the task reads everything again and retries.
+"""
 
 import asyncio
 import contextlib
@@ -12,7 +27,7 @@ import aiohttp
 
 from disagg_core.manifest import ManifestError, parse
 from disagg_core.record import Json
-from disagg_core.spec import KIND, Role
+from disagg_core.spec import KIND, DisaggDeployment, Role
 from disagg_core.supervision.observation import Observation, Replica
 from disagg_core.supervision.policy import GRACE_SECONDS, Decision, decide, refuse, releases
 from disagg_core.supervision.status import Status
@@ -34,132 +49,177 @@ from disagg_operator.rendering.validation import refusal
 
 log = logging.getLogger(__name__)
 
-_TURN_SECONDS = 1  # how often workers are asked, and the least time between two writes of the status
+# Two writes of the status are at least this far apart, and workers are polled about this often.
+_TURN_SECONDS = 1
 _LONGEST_RETRY_SECONDS = 15
 _EVERY_KIND = KINDS | {"Secret"}
 
 
 class Reconciler:
     def __init__(self, api: Api, session: aiohttp.ClientSession, defaults: Defaults, name: str) -> None:
-        self._api, self._session, self._defaults, self._name = api, session, defaults, name
+        self._api = api
+        self._session = session
+        self._defaults = defaults
+        self._name = name
         self.status: Status | None = None
         self.errors = 0
-        self._children, self._token = Children(api, name), Token(api, name)
+        self._children = Children(api, name)
+        self._token = Token(api, name)
         self._stale_kinds: set[str] = set()
         self._reports = Reports()
         self._resource: Json = {}
         self._stale = asyncio.Event()
-        self._written = 0.0
+        self._status_written_at = 0.0
         self.wake()
 
     def wake(self, *kinds: str) -> None:
-        """These kinds, or any, have changed in the API server or may have."""
+        """This marks the given kinds as stale, or every kind if none is given, and asks for a turn."""
         self._stale_kinds.update(kinds or _EVERY_KIND)
         self._stale.set()
 
     def notice(self, thing: Json, *, deleted: bool) -> None:
-        """A watch tells of our own writes too."""
+        """This takes a watch event. A known version wakes nothing, since a watch echoes the operator's
+        writes.
+        """
         if thing["kind"] == "Pod":
             self._children.remember_if_lost(thing)
-        version = self._resource.get("metadata", {}).get("resourceVersion")
-        known = (
-            version == thing["metadata"]["resourceVersion"]
-            if thing["kind"] == KIND
-            else self._children.has_seen(thing)
-        )
+        if thing["kind"] == KIND:
+            version = self._resource.get("metadata", {}).get("resourceVersion")
+            known = version == thing["metadata"]["resourceVersion"]
+        else:
+            known = self._children.has_seen(thing)
         if deleted or not known:
             self.wake(thing["kind"])
 
     async def run(self) -> None:
-        """Until the deployment is gone."""
+        """This takes turns until the deployment is gone."""
         failures = 0
         while True:
             try:
-                if self._stale.is_set() and not await self._read() and not self._stale.is_set():
+                if not await self.reconcile():
                     return
-                if self._resource:
-                    await self._turn()
                 failures = 0
             except Exception as error:  # no fault may end the supervision
                 self.wake()
-                if not (isinstance(error, ApiError) and error.status == 409):
+                is_conflict = isinstance(error, ApiError) and error.status == 409
+                if not is_conflict:
                     expected = isinstance(error, CALL_FAILED)
                     log.warning("%s: %r. Trying again.", self._title, error, exc_info=not expected)
                     await asyncio.sleep(min(2**failures, _LONGEST_RETRY_SECONDS))
-                    failures, self.errors = failures + 1, self.errors + 1
-            await asyncio.sleep(max(0.2, self._written + _TURN_SECONDS - time.monotonic()))
+                    failures += 1
+                    self.errors += 1
+            await asyncio.sleep(max(0.2, self._status_written_at + _TURN_SECONDS - time.monotonic()))
+            timeout = _TURN_SECONDS / 2 if self._has_workloads else None
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._stale.wait(), _TURN_SECONDS / 2 if self._has_workloads else None)
+                await asyncio.wait_for(self._stale.wait(), timeout)
+
+    async def reconcile(self) -> bool:
+        """This reads what is stale and takes one turn. It returns False once the deployment is gone."""
+        if self._stale.is_set():
+            exists = await self._read()
+            # An event that came during the read may be of a new deployment with the same name.
+            if not exists and not self._stale.is_set():
+                return False
+        if self._resource:
+            await self._turn()
+        return True
 
     @property
     def _has_workloads(self) -> bool:
         return bool(self._children.pods or self._children.groups)
 
     @property
+    def _generation(self) -> int:
+        return int(self._resource["metadata"]["generation"])
+
+    @property
     def _title(self) -> str:
         return f"{self._api.namespace}/{self._name}"
 
     async def _read(self) -> bool:
+        """This reads the resource and the stale kinds, and returns whether the deployment exists."""
         self._stale.clear()
-        kinds, self._stale_kinds, earlier = self._stale_kinds, set(), self._resource
+        kinds = self._stale_kinds
+        self._stale_kinds = set()
+        earlier = self._resource
         resource = await self._api.get(KIND, self._name)
-        # Once it is being deleted, a child that we repaired would only be collected again.
+        # Once the deployment is being deleted, a repaired child would only be garbage-collected again.
         self._resource = resource if resource and "deletionTimestamp" not in resource["metadata"] else {}
         if self._resource:
             if not earlier or earlier["metadata"]["uid"] != self._resource["metadata"]["uid"]:
                 kinds |= _EVERY_KIND
-                self._token = Token(self._api, self._name)  # so that no pod of an earlier one is up to date
-            self._token.checked &= "Secret" not in kinds
+                # With a new token, no pod of an earlier deployment of this name counts as up to date.
+                self._token = Token(self._api, self._name)
+            if "Secret" in kinds:
+                self._token.checked = False
             await self._children.read(kinds)
         return bool(self._resource)
 
     async def _turn(self) -> None:
-        resource = self._resource
-        before = Status.model_validate(resource.get("status", {}))
-        generation = resource["metadata"]["generation"]
+        before = Status.model_validate(self._resource.get("status", {}))
         try:
-            manifest = parse(resource | {"metadata": {"name": self._name}})
-            if problem := refusal(manifest.spec, self._api.namespace, self._defaults):
-                raise ManifestError(problem)
+            manifest = self._parse()
         except ManifestError as error:
             seen = await self._observe(self._children.deployments, {}, None)
             await self._record(refuse(seen, before, datetime.now(UTC), str(error)), before)
             return
-        released = releases(manifest.spec, before, generation)
-        owner = {"apiVersion": manifest.api_version, "kind": KIND, "name": self._name, "controller": True}
-        owner |= {"uid": resource["metadata"]["uid"], "blockOwnerDeletion": True}
-        fault = await self._token.ensure(owner)
-        rendered, scaled = as_scaled(manifest, before, generation)
-        actual = self._children
-        token = self._token.value
-        wanted = children(
-            rendered,
-            self._defaults,
-            token=token,
-            released=released,
-            scaled=scaled,
-            pods=actual.pods,
-        )
-        groups = {} if released else wanted_groups(rendered, self._defaults, token=token, scaled=scaled)
-        salt = repr([resource["metadata"]["resourceVersion"], *sorted(map(name_of, actual.pods))])
-        regrouper = Regrouper(manifest.spec, actual.groups, actual.deployments, datetime.now(UTC), salt)
-        fault = fault or await actual.converge(owner, generation, wanted, regrouper.decide(groups, wanted))
+        released = releases(manifest.spec, before, self._generation)
+        wanted, groups, fault = await self._converge(manifest, before, released=released)
         seen = await self._observe(wanted, groups, fault)
         if manifest.spec.autoscale:
-            seen = dataclasses.replace(seen, traffic=await ask_routers(self._session, self._children.pods))
+            traffic = await ask_routers(self._session, self._children.pods)
+            seen = dataclasses.replace(seen, traffic=traffic)
         decision = decide(manifest.spec, seen, before, datetime.now(UTC))
         await self._record(decision, before)
         blamed = [attribution.replica for attribution in decision.restarts if attribution.replica.run]
-        await self._end(_unresponsive_workers(seen) if released else blamed)
+        await self._delete(_unresponsive_workers(seen) if released else blamed)
 
-    async def _end(self, replicas: list[Replica]) -> None:
-        """A group goes after its pods, since the kubelet keeps to the first grace period that it hears."""
+    def _parse(self) -> DisaggDeployment:
+        manifest = parse(self._resource | {"metadata": {"name": self._name}})
+        if problem := refusal(manifest.spec, self._api.namespace, self._defaults):
+            raise ManifestError(problem)
+        return manifest
+
+    async def _converge(
+        self, manifest: DisaggDeployment, status: Status, *, released: bool
+    ) -> tuple[list[Json], dict[Role, WantedGroups], Fault | None]:
+        """This writes the children. It returns the wanted children and groups, and any fault in writing."""
+        metadata = self._resource["metadata"]
+        owner = {
+            "apiVersion": manifest.api_version,
+            "kind": KIND,
+            "name": self._name,
+            "controller": True,
+            "uid": metadata["uid"],
+            "blockOwnerDeletion": True,
+        }
+        fault = await self._token.ensure(owner)
+        token = self._token.value
+        rendered, scaled = as_scaled(manifest, status, self._generation)
+        actual = self._children
+        wanted = children(
+            rendered, self._defaults, token=token, released=released, scaled=scaled, pods=actual.pods
+        )
+        groups = {} if released else wanted_groups(rendered, self._defaults, token=token, scaled=scaled)
+        if not fault:
+            salt = repr([metadata["resourceVersion"], *sorted(map(name_of, actual.pods))])
+            regrouper = Regrouper(manifest.spec, actual.groups, actual.deployments, datetime.now(UTC), salt)
+            regrouping = regrouper.decide(groups, wanted)
+            fault = await actual.converge(owner, self._generation, wanted, regrouping)
+        return wanted, groups, fault
+
+    async def _delete(self, replicas: list[Replica]) -> None:
+        """This deletes the replicas' pods and groups, and removes by force any pod stranded on a lost node.
+
+        Pods go before their StatefulSet, because the kubelet keeps to the first grace period that it hears,
+        and the garbage collector would give them time for a whole drain.
+        """
         names = {name for replica in replicas for name in (replica.name, *replica.followers)}
         for pod in self._children.pods:
-            is_stuck = is_stranded(pod, datetime.now(UTC))
-            grace = 0 if is_stuck else GRACE_SECONDS
-            given = pod["metadata"].get("deletionGracePeriodSeconds", math.inf)
-            if (is_stuck or name_of(pod) in names) and grace < given:
+            stranded = is_stranded(pod, datetime.now(UTC))
+            grace = 0 if stranded else GRACE_SECONDS
+            current_grace = pod["metadata"].get("deletionGracePeriodSeconds", math.inf)
+            if (stranded or name_of(pod) in names) and grace < current_grace:
                 self.wake("Pod")
                 await self._api.delete(pod, gracePeriodSeconds=grace)
         for group in self._children.groups:
@@ -171,23 +231,31 @@ class Reconciler:
         self, wanted: list[Json], groups: dict[Role, WantedGroups], fault: Fault | None
     ) -> Observation:
         actual = self._children
-        generation = self._resource["metadata"]["generation"]
         self._reports = await poll(self._api, self._session, actual.pods, actual.groups, self._reports)
-        url = service_url(self._name, str(self._api.namespace))
-        found = actual.deployments, actual.pods + actual.lost_pods, self._reports
-        return observe(generation, url, wanted, *found, fault, actual.groups, groups.values())
+        return observe(
+            generation=self._generation,
+            url=service_url(self._name, str(self._api.namespace)),
+            wanted=wanted,
+            deployments=actual.deployments,
+            pods=actual.pods + actual.lost_pods,
+            reports=self._reports,
+            fault=fault,
+            groups=actual.groups,
+            wanted_groups=groups.values(),
+        )
 
     async def _record(self, decision: Decision, before: Status) -> None:
         self.status = decision.status
         if decision.status != before:
             status = decision.status.model_dump(mode="json", exclude_none=True)
             self._resource = await self._api.replace_status(self._resource | {"status": status})
-            self._written = time.monotonic()
+            self._status_written_at = time.monotonic()
             for event in decision.events:
                 log.info("%s: %s: %s", self._title, event.reason, event.message)
                 await self._api.create(kubernetes_event(self._resource, event, time.time_ns()))
 
 
 def _unresponsive_workers(seen: Observation) -> list[Replica]:
-    """Once released, a frozen one would hold its GPUs for a whole drain."""
-    return [r for r in seen.replicas if r.run and not (r.ready or r.status or r.component == "router")]
+    """These workers are deleted at a release, since a frozen one would hold its GPUs for a whole drain."""
+    workers = [replica for replica in seen.replicas if replica.component != "router"]
+    return [worker for worker in workers if worker.run and not worker.ready and not worker.status]

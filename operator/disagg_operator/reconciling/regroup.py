@@ -1,4 +1,4 @@
-"""Which groups a role keeps, gains and loses in this turn. Decisions only.
+"""This module decides which groups a role keeps, gains and loses in a turn. It does no I/O.
 
 The operator does for groups what a Deployment does for pods. A group is never changed, only replaced: for a
 new revision, when it has lost a pod, or when it has been half scheduled for too long. A role that goes from
@@ -21,9 +21,9 @@ from disagg_operator.rendering.stateful_sets import WantedGroups
 @dataclass
 class Regrouping:
     applied: list[Json] = field(default_factory=list)
-    """The StatefulSets that are to exist, of the current revision."""
+    """These StatefulSets are of the current revision, and are to exist."""
     kept: list[Json] = field(default_factory=list)
-    """The children that are no longer wanted, and that only `retired` may remove."""
+    """These children are not deleted merely for being unwanted, but only if `retired` lists them."""
     retired: list[Json] = field(default_factory=list)
     shrunk: list[tuple[Json, int]] = field(default_factory=list)
     """Each is a Deployment that gives way to groups, with its new number of replicas."""
@@ -39,7 +39,10 @@ class Regrouper:
     """This makes new names differ from those of groups that are gone."""
 
     def decide(self, wanted: dict[Role, WantedGroups], children: list[Json]) -> Regrouping:
-        """`children` are the other wanted ones. Groups of a role that has neither go at once."""
+        """`children` are the wanted children other than groups.
+
+        If a role has neither wanted groups nor a wanted Deployment, none of its groups is kept.
+        """
         result = Regrouping()
         for role, groups in wanted.items():
             self._towards_groups(role, groups, result)
@@ -62,9 +65,12 @@ class Regrouper:
             elif group.revision == current:
                 result.applied.append(wanted.stateful_set(group.name, self._still_resting(group)))
         names = wanted.new_names(self.salt, {group.name for group in self.groups})
-        causes = [_cause(group) for group in self._of(role) if self._has_waited_too_long(group)]
+        causes = [
+            _reason_to_rest(group) for group in self._groups_of(role) if self._has_waited_too_long(group)
+        ]
         for _ in range(step.added):
-            result.applied.append(wanted.stateful_set(next(names), causes.pop() if causes else None))
+            resting = causes.pop() if causes else None
+            result.applied.append(wanted.stateful_set(next(names), resting))
         if deployment:
             result.kept.append(deployment)
             left = sum(pod.name not in step.retired for pod in pods)
@@ -83,16 +89,15 @@ class Regrouper:
         result.retired += [group.stateful_set for group in groups if group.name in step.retired]
 
     def _usable(self, role: Role, result: Regrouping, current: str | None = None) -> list[Group]:
-        """Retires the groups that are to be made anew, and returns the others, the newest first.
+        """This retires the groups that are to be recreated, and returns the others, the newest first.
 
-        One of an earlier revision cannot be made anew, so Kubernetes mends it in place while it is needed.
+        A group of an earlier revision cannot be recreated, so Kubernetes repairs it while it is needed.
         """
         usable = []
-        for group in self._of(role):
+        for group in self._groups_of(role):
             result.kept.append(group.stateful_set)
-            if (group.revision == current and group.is_broken_up(self.now)) or self._has_waited_too_long(
-                group
-            ):
+            is_broken = group.revision == current and group.is_broken_up(self.now)
+            if is_broken or self._has_waited_too_long(group):
                 result.retired.append(group.stateful_set)
             else:
                 usable.append(group)
@@ -110,19 +115,19 @@ class Regrouper:
         return since is not None and (self.now - since).total_seconds() >= timeout
 
     def _still_resting(self, group: Group) -> str | None:
-        """Groups rest for different times, so that of two which held each other's nodes, one gets all."""
+        """This returns why a group rests, or None once its rest is over.
+
+        Groups rest for different times, so that if two held each other's nodes, one of them gets them all.
+        """
         share = 0.1 + 0.2 * zlib.crc32(group.name.encode()) / 2**32
-        return (
-            group.resting
-            if self._age(group) < share * self.spec.recovery.scheduling_timeout_seconds
-            else None
-        )
+        rest_seconds = share * self.spec.recovery.scheduling_timeout_seconds
+        return group.resting if self._age(group) < rest_seconds else None
 
     def _age(self, group: Group) -> float:
         created = datetime.fromisoformat(group.stateful_set["metadata"]["creationTimestamp"])
         return (self.now - created).total_seconds()
 
-    def _of(self, role: Role) -> list[Group]:
+    def _groups_of(self, role: Role) -> list[Group]:
         return [group for group in self.groups if group.role == role]
 
     def _deployment(self, role: Role) -> Json | None:
@@ -145,10 +150,10 @@ def _units_of(deployment: Json, *, current: bool) -> list[Unit]:
     ]
 
 
-def _cause(group: Group) -> str:
-    said = (condition(pod, "PodScheduled").get("message", "") for pod in group.pods.values())
+def _reason_to_rest(group: Group) -> str:
+    messages = (condition(pod, "PodScheduled").get("message", "") for pod in group.pods.values())
     return (
         f"Only {len(group.placed)} of its {len(group.pod_names)} pods got a node within "
         f"spec.recovery.schedulingTimeoutSeconds, so it has let them go, and will try again. "
-        f"{max(said, key=len)[:500]}"
+        f"{max(messages, key=len)[:500]}"
     ).strip()

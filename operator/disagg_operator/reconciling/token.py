@@ -1,4 +1,4 @@
-"""The Secret with the token that a deployment's workers take orders by."""
+"""A Secret holds the token that authenticates calls to a deployment's workers."""
 
 import base64
 import secrets
@@ -15,16 +15,18 @@ class Token:
 
     def __init__(self, api: Api, name: str) -> None:
         self.value = base64.b64encode(secrets.token_hex(32).encode()).decode()
-        """Once known, a Secret that is deleted comes back with it, and no pod has to go."""
+        """A Secret that is deleted is recreated with this same value, so that no pod has to be replaced."""
         self.checked = False
-        self._api, self._deployment, self._name = api, name, labels.workers_name(name)
+        self._api = api
+        self._deployment = name
+        self._secret_name = labels.workers_name(name)
 
     async def ensure(self, owner: Json) -> Fault | None:
         if self.checked:
             return None
-        if not (secret := await self._api.get("Secret", self._name)):
+        if not (secret := await self._api.get("Secret", self._secret_name)):
             metadata = {
-                "name": self._name,
+                "name": self._secret_name,
                 "labels": labels.common(self._deployment),
                 "ownerReferences": [owner],
             }
@@ -32,9 +34,9 @@ class Token:
             try:
                 await self._api.create(secret | {"data": {labels.TOKEN_KEY: self.value}})
             except ApiError as error:
-                return refused("Secret", self._name, error)
+                return refused("Secret", self._secret_name, error)
         elif secret["metadata"].get("labels", {}).get(labels.DEPLOYMENT) != self._deployment:
-            return name_taken("Secret", self._name)
+            return name_taken("Secret", self._secret_name)
         elif left_behind(secret, owner["uid"]):
             raise ApiError(409, "The Secret of an earlier deployment of this name has yet to be collected.")
         else:

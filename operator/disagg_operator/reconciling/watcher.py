@@ -1,4 +1,7 @@
-"""Keeps a task for each deployment. kopf's handlers only wake it, since a failed one is never retried."""
+"""The watcher keeps one reconciler task for each deployment.
+
+kopf's event handlers only wake that task, because kopf never retries an event handler that fails.
+"""
 
 import asyncio
 import logging
@@ -18,19 +21,24 @@ from disagg_operator.rendering.defaults import Defaults
 log = logging.getLogger(__name__)
 RESYNC_SECONDS = 30
 _WATCH_SECONDS = 300
-_TURN_SECONDS = 0.2
+_STAGGER_SECONDS = 0.2
 
 
 class Watcher:
     def __init__(self, api: Api, session: aiohttp.ClientSession) -> None:
-        self._api, self._session, self._defaults = api, session, Defaults.from_environment()
+        self._api = api
+        self._session = session
+        self._defaults = Defaults.from_environment()
         self._running: dict[tuple[str, str], tuple[Reconciler, asyncio.Task[None]]] = {}
 
     def running(self) -> dict[tuple[str, str], Reconciler]:
         return {key: reconciler for key, (reconciler, task) in list(self._running.items()) if not task.done()}
 
     async def resync(self) -> None:
-        """Makes up for a watch that has silently died. Deployments take turns, to spread the load."""
+        """A resync makes up for a watch that has silently died.
+
+        Deployments are woken one after another, to spread the load.
+        """
         while True:
             await asyncio.sleep(RESYNC_SECONDS)
             try:
@@ -44,7 +52,7 @@ class Watcher:
                 self._reconciler(metadata["namespace"], metadata["name"]).notice(resource, deleted=False)
             for reconciler in self.running().values():
                 reconciler.wake()
-                await asyncio.sleep(_TURN_SECONDS)
+                await asyncio.sleep(_STAGGER_SECONDS)
 
     def _reconciler(self, namespace: str, name: str) -> Reconciler:
         key = namespace, name
@@ -54,8 +62,9 @@ class Watcher:
         return self._running[key][0]
 
     async def watch(self) -> None:
-        settings, registry = kopf.OperatorSettings(), kopf.OperatorRegistry()
-        settings.scanning.disabled = True  # it would need to read every CRD and namespace
+        settings = kopf.OperatorSettings()
+        registry = kopf.OperatorRegistry()
+        settings.scanning.disabled = True  # Scanning would need to read every CRD and namespace
         settings.posting.enabled = False
         settings.watching.server_timeout = _WATCH_SECONDS
         settings.watching.client_timeout = _WATCH_SECONDS + RESYNC_SECONDS

@@ -1,1 +1,1 @@
-"""Turns a manifest into the Kubernetes objects that it should have. Nothing here does I/O."""
+"""This package turns a manifest into the Kubernetes objects that it should have. It does no I/O."""

@@ -1,4 +1,4 @@
-"""The root is read-only, so a disk connector's folder that is on no volume gets one."""
+"""The root filesystem is read-only, so a disk connector's folder gets a volume if it is not on one."""
 
 from pathlib import PurePosixPath
 
@@ -8,7 +8,7 @@ from disagg_operator.labels import WORKER_CONTAINER
 
 
 def cache_volume(cache: KVCache, template: Json) -> Json:
-    """A patch for the pod template."""
+    """This returns a patch for the pod template, which is empty if no volume is needed."""
     connector = cache.connector
     path = str(connector.options.get("path")) if connector and connector.name == "disk" else ""
     if not path.startswith("/") or any(map(PurePosixPath(path).is_relative_to, _mounts(template))):
@@ -22,5 +22,6 @@ def _mounts(template: Json) -> list[str]:
         containers = template["spec"]["containers"]
         [worker] = [each for each in containers if each.get("name") == WORKER_CONTAINER]
         return [str(mount["mountPath"]) for mount in worker["volumeMounts"]]
-    except (AttributeError, LookupError, TypeError, ValueError):  # for the API server to name
+    except (AttributeError, LookupError, TypeError, ValueError):
+        # A malformed template gets no patch, and the API server reports what is wrong with it.
         return ["/"]

@@ -1,4 +1,4 @@
-"""A deployment's children, as a function of its manifest."""
+"""This module renders a deployment's children from its manifest."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,10 @@ from disagg_operator.rendering.merge import merge
 from disagg_operator.rendering.pod_template import router_template, worker_template
 from disagg_operator.rendering.tolerations import short_tolerations
 
-_PACE = {"Surge": {"maxSurge": "25%", "maxUnavailable": 0}, "InPlace": {"maxSurge": 0, "maxUnavailable": 1}}
+_ROLLING_UPDATE = {
+    "Surge": {"maxSurge": "25%", "maxUnavailable": 0},
+    "InPlace": {"maxSurge": 0, "maxUnavailable": 1},
+}
 _NO_DEADLINE = 2**31 - 1  # a download may take any time, and our own status says what a rollout waits for
 
 
@@ -27,7 +30,7 @@ def children(
     scaled: Layout | None = None,
     pods: Sequence[Json] = (),
 ) -> list[Json]:
-    """Returns all but the StatefulSets of workers that have several pods.
+    """This returns every child but the Secret and the StatefulSets of workers that have several pods.
 
     A skipped or released role has no Deployment, so that no autoscaler can revive it. `scaled` has the counts
     that our own autoscaler has chosen. `pods` are those that exist.
@@ -35,41 +38,46 @@ def children(
     name = manifest.metadata.name
     spec = manifest.spec
     grouped = [role for role in roles(spec) if spec.workers(role).nodes > 1]
-    front = {
+    router_service = {
         "selector": labels.of_component(name, "router"),
         "ports": [{"name": "http", "port": ROUTER_PORT, "targetPort": "http"}],
     }
-    of_workers = {labels.DEPLOYMENT: name, labels.WORKER: "true"}
-    fence = {
-        "podSelector": {"matchLabels": of_workers},
+    worker_selector = {labels.DEPLOYMENT: name, labels.WORKER: "true"}
+    network_policy = {
+        "podSelector": {"matchLabels": worker_selector},
         "policyTypes": ["Ingress"],
         "ingress": [
             {"from": [{"podSelector": {"matchLabels": {labels.DEPLOYMENT: name}}}]},  # NIXL's port is random
             {"ports": [{"protocol": "TCP", "port": STATUS_PORT}]},
         ],
     }
-    workers = {
+    worker_service = {
         "clusterIP": "None",
         "publishNotReadyAddresses": True,  # a worker turns ready only once a router has reached it
-        "selector": of_workers | _fronts_only(bool(grouped), pods),
+        "selector": worker_selector | _fronts_only(bool(grouped), pods),
         "ports": [{"name": "http", "port": WORKER_PORT}],
     }
     components: list[Component] = ["router", *([] if released else roles(spec))]
     single = [component for component in components if component not in grouped]
     return [
-        child(manifest, "v1", "Service", name, front),
-        child(manifest, "v1", "Service", labels.workers_name(name), workers),
-        child(manifest, "networking.k8s.io/v1", "NetworkPolicy", labels.workers_name(name), fence),
+        child(manifest, "v1", "Service", name, router_service),
+        child(manifest, "v1", "Service", labels.workers_name(name), worker_service),
+        child(manifest, "networking.k8s.io/v1", "NetworkPolicy", labels.workers_name(name), network_policy),
         *(_deployment(manifest, component, defaults, token, scaled) for component in single),
         *(_budget(manifest, component) for component in components),
     ]
 
 
 def _fronts_only(wants_groups: bool, pods: Sequence[Json]) -> Json:
-    """Workers of 0.1.0 have no index. Until they are gone, routers try followers too, and are refused."""
-    marks = [pod["metadata"]["labels"] for pod in pods if labels.WORKER in pod["metadata"]["labels"]]
-    has_groups = wants_groups or any(labels.GROUP in each for each in marks)
-    return {labels.POD_INDEX: "0"} if has_groups and all(labels.POD_INDEX in each for each in marks) else {}
+    """This returns the selector that keeps followers out of the workers' Service.
+
+    Workers of 0.1.0 have no index label, so the selector is empty until they are gone. Meanwhile routers try
+    followers too, and are refused.
+    """
+    pod_labels = [pod["metadata"]["labels"] for pod in pods if labels.WORKER in pod["metadata"]["labels"]]
+    has_groups = wants_groups or any(labels.GROUP in each for each in pod_labels)
+    all_indexed = all(labels.POD_INDEX in each for each in pod_labels)
+    return {labels.POD_INDEX: "0"} if has_groups and all_indexed else {}
 
 
 def roles(spec: Spec) -> list[Role]:
@@ -77,7 +85,7 @@ def roles(spec: Spec) -> list[Role]:
 
 
 def replicas(spec: Spec, component: Component, scaled: Layout | None) -> int | None:
-    """Returns None if the count is another autoscaler's to own."""
+    """This returns the component's replica count, or None if another autoscaler may own it."""
     count = spec.pods(component).replicas
     if count is None and scaled and component != "router":
         count = getattr(scaled, component)
@@ -85,27 +93,30 @@ def replicas(spec: Spec, component: Component, scaled: Layout | None) -> int | N
 
 
 def settling_seconds(spec: Spec) -> int:
-    """An old worker stays until every router's DNS has the new one. A gate has only one router."""
+    """An old worker stays until every router's DNS has the new one.
+
+    A deployment with a fill gate has only one router, so it need not wait.
+    """
     return 0 if spec.fill_gate else DNS_CACHE_SECONDS
 
 
 def marked_template(manifest: DisaggDeployment, component: Component, defaults: Defaults, token: str) -> Json:
-    """Returns the pod template with our labels, and its revision."""
+    """This returns the pod template with the operator's labels and its revision."""
     name = manifest.metadata.name
-    marks = labels.common(name) | labels.of_component(name, component)
+    pod_labels = labels.common(name) | labels.of_component(name, component)
     if component != "router":
-        marks[labels.WORKER] = "true"
+        pod_labels[labels.WORKER] = "true"
         if manifest.spec.workers(component).nodes == 1:
-            marks[labels.POD_INDEX] = "0"
-    notes = {labels.TOKEN: digest({"token": token})} if token else {}
+            pod_labels[labels.POD_INDEX] = "0"
+    annotations = {labels.TOKEN: digest({"token": token})} if token else {}
     template = pod_template(name, component, manifest.spec, defaults)
-    template = merge(template, {"metadata": {"labels": marks, "annotations": notes}})
+    template = merge(template, {"metadata": {"labels": pod_labels, "annotations": annotations}})
     marked: Json = merge(template, {"metadata": {"annotations": {labels.REVISION: digest(template)}}})
     return marked
 
 
 def pod_template(name: str, component: Component, spec: Spec, defaults: Defaults) -> Json:
-    """Returns our template, with the user's `resources` and `podTemplate` merged in."""
+    """This returns the operator's template, with the user's `resources` and `podTemplate` merged in."""
     pods = spec.pods(component)
     if component == "router":
         template = router_template(name, spec, defaults)
@@ -127,12 +138,13 @@ def service_url(name: str, namespace: str) -> str:
 def _deployment(
     manifest: DisaggDeployment, component: Component, defaults: Defaults, token: str, scaled: Layout | None
 ) -> Json:
-    name, spec = manifest.metadata.name, manifest.spec
+    name = manifest.metadata.name
+    spec = manifest.spec
     selector = labels.of_component(name, component)
     rollout = "Surge" if component == "router" else spec.workers(component).rollout
     body: Json = {
         "selector": {"matchLabels": selector},
-        "strategy": {"type": "RollingUpdate", "rollingUpdate": _PACE[rollout]},
+        "strategy": {"type": "RollingUpdate", "rollingUpdate": _ROLLING_UPDATE[rollout]},
         "minReadySeconds": 0 if component == "router" else settling_seconds(spec),
         "progressDeadlineSeconds": _NO_DEADLINE,
         "revisionHistoryLimit": 2,
@@ -154,15 +166,21 @@ def _budget(manifest: DisaggDeployment, component: Component) -> Json:
 
 
 def _resources(ours: Json, theirs: Json) -> Json:
-    """Our requests are only defaults, and one of them could exceed the user's limit."""
-    merged: Json = merge({key: value for key, value in ours.items() if key == "limits" or not theirs}, theirs)
+    """The default requests are dropped if the user sets any resources, since they could exceed a limit."""
+    base = {key: value for key, value in ours.items() if key == "limits" or not theirs}
+    merged: Json = merge(base, theirs)
     return merged
 
 
 def child(
-    manifest: DisaggDeployment, api_version: str, kind: str, name: str, spec: Json, marks: Json | None = None
+    manifest: DisaggDeployment,
+    api_version: str,
+    kind: str,
+    name: str,
+    spec: Json,
+    extra_labels: Json | None = None,
 ) -> Json:
-    metadata = {"name": name, "labels": labels.common(manifest.metadata.name) | (marks or {})}
+    metadata = {"name": name, "labels": labels.common(manifest.metadata.name) | (extra_labels or {})}
     if manifest.metadata.namespace:
         metadata["namespace"] = manifest.metadata.namespace
     return {"apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": spec}

@@ -1,4 +1,4 @@
-"""What the chart decides for every deployment."""
+"""The Helm chart sets these defaults for every deployment."""
 
 import os
 from typing import Any, Self
@@ -15,9 +15,9 @@ class Defaults(Record):
     cluster_assigns_user: bool = False
     router_pod: dict[str, Any] = {}
     worker_pod: dict[str, Any] = {}
-    """Fields of a pod's spec, under the user's `podTemplate`."""
+    """`router_pod` and `worker_pod` are fields of a pod's spec, which the user's `podTemplate` overrides."""
     own_account: tuple[str, str] | None = None
-    """The operator's namespace and service account."""
+    """This holds the operator's namespace and the name of its service account."""
 
     @classmethod
     def from_environment(cls) -> Self:

@@ -1,9 +1,9 @@
-"""Kubernetes' strategic merge, for pod templates."""
+"""This module implements Kubernetes' strategic merge for pod templates."""
 
 import itertools
 from typing import Any
 
-# The lists that are merged item by item, and the keys that name an item. Other lists are replaced.
+# These lists are merged item by item, and `_KEYS` identifies an item. Other lists are replaced.
 _BY_NAME = (
     "containers",
     "initContainers",
@@ -26,7 +26,7 @@ _ONE_SOURCE = ("env", "volumes")  # an item has one of several sources, so two c
 
 
 def merge(base: Any, patch: Any, field: str = "") -> Any:
-    """Changes neither argument. What is malformed is kept, for the API server to name."""
+    """Neither argument is changed. Malformed values are kept, so that the API server reports them."""
     if isinstance(patch, dict):
         merged = dict(base) if isinstance(base, dict) and patch.get("$patch") != "replace" else {}
         for key, value in patch.items():
@@ -45,7 +45,7 @@ def containers_of(template: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def items_of(section: Any, field: str) -> list[dict[str, Any]]:
-    """Returns none if they are malformed."""
+    """This returns the list in a field, or an empty list if the field is missing or malformed."""
     items: Any = section.get(field) if isinstance(section, dict) else None
     return items if _is_items(items) else []
 

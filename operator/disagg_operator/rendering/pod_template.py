@@ -1,4 +1,4 @@
-"""The pods of a deployment, before the user's `podTemplate` is merged in."""
+"""This module renders a deployment's pod templates, before the user's `podTemplate` is merged in."""
 
 import math
 
@@ -21,12 +21,13 @@ from disagg_operator.rendering.defaults import Defaults
 from disagg_operator.rendering.merge import containers_of, items_of
 from disagg_operator.rendering.resources import GPU, asks_for_own_gpu
 
-_USER = 65532  # as in the Dockerfile
-_OTHER_CACHE_VARIABLES = ("HF_HOME", "HUGGINGFACE_HUB_CACHE")  # which HF_HUB_CACHE would overrule
-_KERNEL_CACHES = ("TRITON_CACHE_DIR", "XDG_CACHE_HOME")  # which ours would overrule
+_USER = 65532  # The Dockerfile has the same user.
+_OTHER_CACHE_VARIABLES = ("HF_HOME", "HUGGINGFACE_HUB_CACHE")  # HF_HUB_CACHE would override these.
+_KERNEL_CACHES = ("TRITON_CACHE_DIR", "XDG_CACHE_HOME")  # KERNEL_CACHE would override these.
 _KEYS_FOLDER = "/etc/disagg/keys"
 _PROBE_SECONDS = 2
-_UNPUBLISH_SECONDS = 5  # for every node to stop sending connections to a router that leaves
+# Every node gets this long to stop sending connections to a router that is terminating.
+_UNPUBLISH_SECONDS = 5
 
 
 def router_template(name: str, spec: Spec, defaults: Defaults) -> Json:
@@ -48,7 +49,8 @@ def router_template(name: str, spec: Spec, defaults: Defaults) -> Json:
     if secrets:
         container["volumeMounts"].append({"name": "disagg-keys", "mountPath": _KEYS_FOLDER, "readOnly": True})
         volumes.append({"name": "disagg-keys", "projected": {"sources": secrets}})
-    return {"spec": _pod(spec, defaults, container, volumes) | _apart(name, "router") | defaults.router_pod}
+    pod = _pod(spec, defaults, container, volumes)
+    return {"spec": pod | _anti_affinity(name, "router") | defaults.router_pod}
 
 
 def _key_secrets(spec: Spec) -> list[Json]:
@@ -89,14 +91,15 @@ def worker_template(name: str, role: Role, spec: Spec, defaults: Defaults) -> Js
     container["ports"].append({"name": "status", "containerPort": STATUS_PORT})
     if pods.nodes > 1:  # with hostNetwork, the host's name is not the pod's
         container["env"].append({"name": POD_NAME, "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}})
-    theirs = next(
+    user_container = next(
         (each for each in containers_of(pods.pod_template) if each.get("name") == container["name"]), {}
     )
-    has_own_gpu = asks_for_own_gpu(pods.resources) or asks_for_own_gpu(theirs.get("resources"))
+    has_own_gpu = asks_for_own_gpu(pods.resources) or asks_for_own_gpu(user_container.get("resources"))
     container["resources"] = {"limits": {GPU: ranks}} if device == "cuda" and not has_own_gpu else {}
-    if not any(variable.get("name") in _OTHER_CACHE_VARIABLES for variable in items_of(theirs, "env")):
+    user_variables = [variable.get("name") for variable in items_of(user_container, "env")]
+    if not any(variable in _OTHER_CACHE_VARIABLES for variable in user_variables):
         container["env"].append({"name": "HF_HUB_CACHE", "value": "/models"})
-    if model.claim_name and not any(each.get("name") in _KERNEL_CACHES for each in items_of(theirs, "env")):
+    if model.claim_name and not any(variable in _KERNEL_CACHES for variable in user_variables):
         container["env"].append({"name": KERNEL_CACHE, "value": "/models/.kernels"})
     if model.token_secret_ref:
         container["env"].append(_from_secret("HF_TOKEN", model.token_secret_ref))
@@ -110,14 +113,15 @@ def worker_template(name: str, role: Role, spec: Spec, defaults: Defaults) -> Js
     # A follower finds its front through the cluster's DNS, even with hostNetwork.
     dns = {"dnsPolicy": "ClusterFirstWithHostNet"} if pods.nodes > 1 else {}
     sources = [{"name": volume, **source} for (volume, _), source in volumes.items()]
+    pod = _pod(spec, defaults, container, sources)
     return {
         "metadata": {"annotations": {labels.RETRY: str(spec.retry)}},
-        "spec": _pod(spec, defaults, container, sources) | _apart(name, role) | dns | defaults.worker_pod,
+        "spec": pod | _anti_affinity(name, role) | dns | defaults.worker_pod,
     }
 
 
-def _apart(name: str, component: str) -> Json:
-    """A spread constraint would replace the cluster's own, which also spread over zones."""
+def _anti_affinity(name: str, component: str) -> Json:
+    """Anti-affinity spreads the pods, since a spread constraint would replace the cluster's zone spread."""
     term = {
         "topologyKey": "kubernetes.io/hostname",
         "labelSelector": {"matchLabels": labels.of_component(name, component)},

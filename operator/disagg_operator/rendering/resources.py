@@ -1,4 +1,4 @@
-"""A container's requests and limits: which of them ask for a GPU, and which the API server would refuse."""
+"""This module finds which requests and limits ask for a GPU, and which the API server would refuse."""
 
 import re
 from collections.abc import Iterator
@@ -6,10 +6,10 @@ from fractions import Fraction
 from typing import Any
 
 GPU = "nvidia.com/gpu"
-# A slice, a shared GPU, or another device plugin's. Names such as gpumem and gpudirect are no GPU.
+# This matches a MIG slice, a shared GPU or another device plugin's GPU, but not gpumem or gpudirect.
 _OTHER_GPU = re.compile(r"nvidia\.com/mig-.+|(?!nvidia\.com/gpu$)[^/]+/([^/]*[-.])?v?gpu([-.].*)?")
 _STANDARD = re.compile(r"cpu|memory|ephemeral-storage|hugepages-.+")
-# It takes all that Kubernetes takes, and a little more.
+# This matches every quantity that Kubernetes accepts, and a little more.
 _QUANTITY = re.compile(r"\s*([+-]?[\d.]*)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?\s*")
 _FACTORS = {unit: Fraction(1000) ** power for power, unit in enumerate(["n", "u", "m", "", *"kMGTPE"], -3)}
 _FACTORS |= {f"{unit}i": Fraction(1024) ** power for power, unit in enumerate("KMGTPE", 1)}
@@ -19,7 +19,7 @@ _UNITS = "Write memory as 512Mi or 2G, and CPU as 2 or 500m."
 
 
 def asks_for_own_gpu(resources: Any) -> bool:
-    """Says whether these get a GPU in another way than ours: by another resource, or by a claim."""
+    """This says whether the resources get a GPU by a claim, or by a resource other than nvidia.com/gpu."""
     given = dict(_entries(resources))
     names = [
         name
@@ -45,12 +45,13 @@ def misspellings(resources: Any, path: str) -> Iterator[str]:
 
 
 def contradictions(resources: Any, path: str) -> Iterator[str]:
-    """Takes the resources as the pod would have them, ours among them."""
+    """`resources` must be as the pod would have them, with the operator's defaults merged in."""
     given = dict(_entries(resources))
     limits = dict(_entries(given.get("limits")))
     for name, request in _entries(given.get("requests")):
         is_device = "/" in name and "kubernetes.io/" not in name
-        asked, limit = _amount(request), _amount(limits.get(name))
+        asked = _amount(request)
+        limit = _amount(limits.get(name))
         if is_device and name not in limits:
             yield f"{path}.requests.{name}: a device needs a limit. Give it under limits."
         elif asked is not None and limit is not None and (asked > limit or (is_device and asked != limit)):
@@ -60,16 +61,18 @@ def contradictions(resources: Any, path: str) -> Iterator[str]:
 
 
 def _amount(quantity: Any) -> Fraction | None:
-    """Returns None for what is left to the API server to judge."""
+    """This returns None for a quantity that is left to the API server to judge."""
     if not (parts := _QUANTITY.fullmatch(str(quantity))):
         return None
-    number, unit = parts[1], parts[2] or ""
+    number = parts[1]
+    unit = parts[2] or ""
     if unit not in _FACTORS:
-        number, unit = number + unit, ""
+        number += unit
+        unit = ""
     return Fraction(number) * _FACTORS[unit] if _PLAIN_NUMBER.fullmatch(number) else None
 
 
 def _entries(mapping: Any) -> list[tuple[str, Any]]:
-    """Leaves out those that only steer the merge."""
+    """Nulls and `$patch` are left out, since they only direct the merge."""
     items = mapping.items() if isinstance(mapping, dict) else ()
     return [(key, value) for key, value in items if value is not None and key != "$patch"]

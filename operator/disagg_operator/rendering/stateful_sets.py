@@ -1,4 +1,4 @@
-"""The StatefulSets of a role whose workers have several pods. Each is one worker, and never changes."""
+"""This module renders a StatefulSet for each worker of several pods. Its template never changes."""
 
 import itertools
 from collections.abc import Container, Iterator
@@ -34,10 +34,10 @@ class WantedGroups:
                 yield name
 
     def stateful_set(self, name: str, resting: str | None = None) -> Json:
-        """`resting` says why it has no pods for now."""
+        """If `resting` gives a reason, the StatefulSet has no pods for now."""
         deployment = self.manifest.metadata.name
         selector = labels.of_component(deployment, self.role) | {labels.GROUP: name}
-        marks = {
+        pod_metadata = {
             kind: {key: str(value).replace(GROUP_VARIABLE, name) for key, value in values.items()}
             for kind, values in self.template["metadata"].items()
         }
@@ -47,14 +47,15 @@ class WantedGroups:
             "serviceName": labels.workers_name(deployment),
             "podManagementPolicy": "Parallel",
             "updateStrategy": {"type": "OnDelete"},
-            "template": merge(self.template, {"metadata": merge(marks, {"labels": selector})}),
+            "template": merge(self.template, {"metadata": merge(pod_metadata, {"labels": selector})}),
         }
-        made = child(self.manifest, "apps/v1", "StatefulSet", name, body, selector)
+        stateful_set = child(self.manifest, "apps/v1", "StatefulSet", name, body, selector)
         # Volcano reads the size of a gang from the pods' owner.
-        made["metadata"]["annotations"] = marks["annotations"] | (
-            {labels.RESTING: resting} if resting else {}
-        )
-        return made
+        annotations = dict(pod_metadata["annotations"])
+        if resting:
+            annotations[labels.RESTING] = resting
+        stateful_set["metadata"]["annotations"] = annotations
+        return stateful_set
 
 
 def wanted_groups(
@@ -71,7 +72,7 @@ def wanted_groups(
 
 
 def first_groups(manifest: DisaggDeployment, defaults: Defaults) -> list[Json]:
-    """Returns the StatefulSets that a new deployment would get, but for their names."""
+    """This returns the StatefulSets that a new deployment would get, although their names would differ."""
     return [
         wanted.stateful_set(name)
         for wanted in wanted_groups(manifest, defaults).values()

@@ -1,4 +1,4 @@
-"""Validation of `podTemplate` and `resources`. Admission judges the rest, as for any pod."""
+"""This module validates `podTemplate` and `resources`. Admission judges the rest, as for any pod."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -14,23 +14,23 @@ from disagg_operator.rendering.merge import containers_of
 
 def refusal(spec: Spec, namespace: str | None, defaults: Defaults) -> str | None:
     for component in COMPONENTS:
-        for problem in _problems(spec.pods(component).pod_template, namespace, defaults):
+        pods = spec.pods(component)
+        for problem in _template_problems(pods.pod_template, namespace, defaults):
             return f"spec.{component}.podTemplate.{problem}"
-        for problem in _container_problems(
-            spec.pods(component), component, pod_template("any", component, spec, defaults)
-        ):
+        rendered = pod_template("any", component, spec, defaults)
+        for problem in _container_problems(pods, component, rendered):
             return f"spec.{component}.{problem}"
     return None
 
 
-def _problems(template: dict[str, Any], namespace: str | None, defaults: Defaults) -> Iterator[str]:
+def _template_problems(template: dict[str, Any], namespace: str | None, defaults: Defaults) -> Iterator[str]:
     for key, value in template.items():
         if key not in ("metadata", "spec") or not isinstance(value, dict | None):
             yield f"{key}: a pod template has two mappings, metadata and spec."
-    for key, marks in _section(template, "metadata").items():
-        if marks is not None and not (key in ("labels", "annotations") and isinstance(marks, dict)):
+    for key, entries in _section(template, "metadata").items():
+        if entries is not None and not (key in ("labels", "annotations") and isinstance(entries, dict)):
             yield f"metadata.{key}: only labels and annotations may be set, each as a mapping."
-        elif ours := [name for name in marks or () if str(name).startswith(labels.PREFIX)]:
+        elif ours := [name for name in entries or () if str(name).startswith(labels.PREFIX)]:
             yield f"metadata.{key}: {ours[0]} is the operator's own, which decides who may reach a worker."
     for key in ("serviceAccountName", "serviceAccount"):
         if (namespace, _section(template, "spec").get(key)) == defaults.own_account:
@@ -38,7 +38,10 @@ def _problems(template: dict[str, Any], namespace: str | None, defaults: Default
 
 
 def _container_problems(pods: Pods, component: Component, rendered: Json) -> Iterator[str]:
-    """The API server would name these by a child's fields. `rendered` is the template that `pods` gives."""
+    """These problems are reported by the user's own fields, where the API server would name a child's.
+
+    `rendered` is the pod template that results from `pods`.
+    """
     ours = labels.container_name(component)
     yield from resources.misspellings(pods.resources, "resources")
     paths = {ours: "resources"}
@@ -56,4 +59,5 @@ def _container_problems(pods: Pods, component: Component, rendered: Json) -> Ite
 
 
 def _section(template: dict[str, Any], key: str) -> dict[str, Any]:
-    return section if isinstance(section := template.get(key), dict) else {}
+    section = template.get(key)
+    return section if isinstance(section, dict) else {}
