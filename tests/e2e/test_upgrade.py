@@ -58,13 +58,9 @@ def test_an_upgrade_loses_no_request_and_keeps_the_resource_and_its_status(first
         after = served.resource()
         for field in ("uid", "generation"):
             assert after["metadata"][field] == before["metadata"][field]
-        assert contains(after["spec"], before["spec"])
+        assert after["spec"] == before["spec"]
+        assert "Failed" not in [reason for reason, _ in served.events()]
         for field in ("phase", "url", "ctx", "gen", "router", "restarts", "lastFault", "incidents"):
             assert after["status"][field] == before["status"][field]
         assert kubectl("diff", "-f-", stdin=served.document) == ""
         assert "Traceback" not in kubectl("logs", *OPERATOR)
-
-
-def contains(new, old):
-    """The new CRD adds defaults."""
-    return all(contains(new[key], old[key]) for key in old) if isinstance(old, dict) else new == old

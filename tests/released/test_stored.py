@@ -3,12 +3,15 @@
 import json
 from pathlib import Path
 
+import yaml
+
 from disagg_core.manifest import parse
 from disagg_core.supervision.status import Status
 from disagg_worker.connectors.disk import Disk
 from tests.support.client import greedy
 from tests.support.manifests import AGGREGATED, manifest
 from tests.support.models import SMOL
+from tests.support.processes import ROOT
 from tests.support.up import Up
 
 
@@ -24,6 +27,24 @@ def test_a_resource_and_its_status_lose_nothing():
     stored = json.loads((Path(__file__).parent / "resource-0.1.0.json").read_text())
     assert holds(parse(stored).spec.model_dump(), stored["spec"])
     assert holds(Status.model_validate(stored["status"]).model_dump(mode="json"), stored["status"])
+
+
+def test_todays_crd_adds_no_field_that_the_first_releases_operator_would_refuse():
+    """That operator runs on for a moment after an upgrade has replaced the CRD."""
+
+    def defaulted(schema, stored):
+        for name, field in schema.get("properties", {}).items():
+            if name in stored or "default" in field:
+                yield name, name in stored
+            if stored.get(name):
+                for path, is_known in defaulted(field, stored[name]):
+                    yield f"{name}.{path}", is_known
+
+    stored = json.loads((Path(__file__).parent / "resource-0.1.0.json").read_text())
+    [version] = yaml.safe_load((ROOT / "crds/disaggdeployments.yaml").read_text())["spec"]["versions"]
+    fields = dict(defaulted(version["schema"]["openAPIV3Schema"]["properties"]["spec"], stored["spec"]))
+    assert "gen.kvCache.prefixCaching" in fields
+    assert [path for path, is_known in fields.items() if not is_known] == []
 
 
 def test_smollm2s_disk_entries_keep_their_names(tmp_path):

@@ -200,3 +200,13 @@ def test_an_unreadable_spec_fails_the_deployment_and_creates_no_children():
     assert operator.status["lastFault"]["reason"] == "InvalidSpec"
     assert "spec.gen.replicas" in operator.status["lastFault"]["message"]
     assert operator.names("Deployment") == []
+
+
+def test_a_deployment_that_an_earlier_operator_could_not_read_is_revived():
+    operator = Operator(gen=TWO_NODES)
+    resource = operator.api.find(KIND, "tiny")
+    fault = {"reason": "InvalidSpec", "message": "spec.gen.nodes: unknown field.", "time": timestamp()}
+    operator.api.put(resource | {"status": resource["status"] | {"phase": "Failed", "lastFault": fault}})
+    operator.turn()
+    assert operator.status["phase"] == "Pending"
+    assert operator.turn() == []

@@ -57,7 +57,8 @@ def tagged(call):
 
 
 def test_the_spec_names_every_format_and_each_has_a_sample():
-    assert set(typing.get_args(ReplyFormatName)) - {"auto"} == FORMATS.keys() == REPLIES.keys()
+    remedy = "List each format in ReplyFormatName, _IN_ORDER and REPLIES."
+    assert set(typing.get_args(ReplyFormatName)) - {"auto"} == FORMATS.keys() == REPLIES.keys(), remedy
 
 
 @pytest.mark.parametrize("name", FORMATS)

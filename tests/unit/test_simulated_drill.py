@@ -13,10 +13,12 @@ from tests.support.manifests import manifest
 TARGETS = {"ttftSeconds": 0.6, "itlSeconds": 0.2}
 
 
-def drill(requests=1500, faults=40, seed=0, ctx=2, gen=3, **spec):
+def drill(requests=1500, faults=40, seed=0, ctx=2, gen=3, rate=6, **spec):
     recovery = {"peerTimeoutSeconds": 2, "stallTimeoutSeconds": 5}
     roles = {"ctx": {"replicas": ctx}, "gen": {"replicas": gen}}
-    run = SimulatedDrill(parse(manifest("m", **roles, recovery=recovery, **spec)), requests, faults, seed)
+    run = SimulatedDrill(
+        parse(manifest("m", **roles, recovery=recovery, **spec)), requests, faults, seed, rate
+    )
     run.run()
     return run
 
@@ -25,7 +27,8 @@ def drill(requests=1500, faults=40, seed=0, ctx=2, gen=3, **spec):
 @pytest.mark.parametrize("spec", [{}, {"targets": TARGETS}], ids=["plain", "borrowing"])
 def test_no_request_is_wrong_or_hung_or_fails_for_another_and_no_block_leaks(spec, repeats):
     requests = repeats(2000, 100_000)
-    run = drill(requests, requests // 16, **spec)
+    # With so many faults, two of the three GENs are up. A short run's queue absorbs what they cannot serve.
+    run = drill(requests, requests // 16, rate=repeats(6, 3), **spec)
     tally = run.tally
     assert (tally.wrong, tally.hung, tally.leaked, tally.bystanders) == (0, 0, 0, 0)
     assert tally.exact > 0.8 * requests

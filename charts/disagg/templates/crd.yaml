@@ -123,7 +123,6 @@ spec:
                     type: string
                     description: This says how the model writes its reasoning and its tool calls. auto goes by the
                       chat template.
-                    default: auto
                     nullable: true
                     pattern: ^(auto|hermes|llama3|qwen-xml|glm|deepseek|deepseek-r1|mistral|mistral-nemo|minimax|granite|gemma4|harmony)$
                   dtype:
@@ -137,7 +136,6 @@ spec:
                     type: string
                     description: float8 keeps KV in half the bytes of 16 bits, at a small cost in accuracy. auto
                       is the dtype.
-                    default: auto
                     nullable: true
                     pattern: ^(auto|float8)$
                   maxLength:
@@ -244,7 +242,6 @@ spec:
                     description: This many pods make one worker. Its ranks are spread evenly over them.
                     minimum: 1
                     maximum: 64
-                    default: 1
                     nullable: true
                   maxBatchSize:
                     type: integer
@@ -341,7 +338,6 @@ spec:
                     description: This many pods make one worker. Its ranks are spread evenly over them.
                     minimum: 1
                     maximum: 64
-                    default: 1
                     nullable: true
                   maxBatchSize:
                     type: integer
@@ -559,7 +555,6 @@ spec:
                     type: string
                     description: This says what becomes of a request's unknown parameters. Ignore lists them in
                       a response header.
-                    default: Refuse
                     nullable: true
                     pattern: ^(Refuse|Ignore)$
                   allowedOrigins:
@@ -651,7 +646,6 @@ spec:
                       none.
                     minimum: 1
                     maximum: 10000000
-                    default: 300
                     nullable: true
                   releaseWorkers:
                     type: boolean

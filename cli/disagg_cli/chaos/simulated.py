@@ -53,7 +53,14 @@ _NEXT_TRY_SECONDS = 0.05
 
 
 class SimulatedDrill:
-    def __init__(self, manifest: DisaggDeployment, requests: int, faults: int, seed: int) -> None:
+    def __init__(
+        self,
+        manifest: DisaggDeployment,
+        requests: int,
+        faults: int,
+        seed: int,
+        rate_per_gen: float = _RATE_PER_GEN,
+    ) -> None:
         restarts = {"maxRestarts": 2**31 - 1, "windowSeconds": 1}
         spec = amended(manifest, {"recovery": restarts, "autoscale": None}).spec
         recovery = spec.recovery
@@ -70,7 +77,7 @@ class SimulatedDrill:
         self._clock = self.deployment.clock
         self._router = self.deployment.router
         self._router.shortlist = self._shortlist
-        self._rate = _RATE_PER_GEN * layout.gen
+        self._rate = rate_per_gen * layout.gen
         self._cases = self._make_cases(requests)
         self._requests_left = requests
         self._faults_left = faults

@@ -1,7 +1,7 @@
 """This module builds the CustomResourceDefinition from the pydantic models."""
 
 import re
-from copy import copy
+from copy import copy, deepcopy
 
 from pydantic import BaseModel
 
@@ -30,6 +30,14 @@ _SPEC_RULES = {
     ),
 }
 _NODES_RULE = "self.?tensorParallel.orValue(1) % self.?nodes.orValue(1) == 0"
+_LATER_FIELDS = (
+    "model.replyFormat",
+    "model.kvDtype",
+    "ctx.nodes",
+    "gen.nodes",
+    "router.unknownParameters",
+    "recovery.schedulingTimeoutSeconds",
+)
 _COLUMNS = [
     ("Phase", "string", ".status.phase", 0),
     ("CTX", "string", ".status.ctx.summary", 0),
@@ -42,6 +50,19 @@ _COLUMNS = [
     ("URL", "string", ".status.url", 1),
     ("Message", "string", '.status.conditions[?(@.status=="True")].message', 1),
 ]
+
+
+def installable(crd: Json) -> Json:
+    """Returns the CRD without defaults for the fields that 0.1.0 lacks. The operator supplies those itself.
+
+    In an upgrade, the new CRD meets the old operator, which would fail every deployment for an unknown field.
+    """
+    crd = deepcopy(crd)
+    fields = crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]
+    for path in _LATER_FIELDS:
+        section, name = path.split(".")
+        del fields["properties"][section]["properties"][name]["default"]
+    return crd
 
 
 def definition() -> Json:

@@ -9,7 +9,7 @@ import yaml
 
 from disagg_core import spec
 from disagg_core.record import Json
-from disagg_operator.generating.crd import choices, definition
+from disagg_operator.generating.crd import choices, definition, installable
 
 _NOTE = "Generated from core/disagg_core/spec.py by `make generate`. Do not edit."
 _REFERENCE = """\
@@ -36,11 +36,11 @@ def files() -> dict[Path, str]:
     """Helm never upgrades a chart's crds/ folder, so the chart has the CRD as a template."""
     crd = definition()
     version = f"{spec.GROUP}/{spec.VERSION}"
-    text = _yaml(crd)
+    text = _yaml(installable(crd))
     root = crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
     fields = root["properties"]["spec"]
     rules = [f"- {rule['message']}" for node in (root, fields) for rule in node["x-kubernetes-validations"]]
-    rules.append(f"- {spec.TENANTS_DIFFER}")
+    rules += [f"- {spec.NODES_SHARE_RANKS}", f"- {spec.TENANTS_DIFFER}"]
     rows = [row for row in _rows(fields, "") if not row.startswith("| `ctx.")]
     example = {"apiVersion": version, "kind": spec.KIND, "metadata": {"name": "defaults"}}
     defaults = spec.Spec(model=spec.Model(name="HuggingFaceTB/SmolLM2-135M-Instruct")).model_dump()

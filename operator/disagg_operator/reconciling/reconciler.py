@@ -20,6 +20,7 @@ import contextlib
 import dataclasses
 import logging
 import math
+import re
 import time
 from datetime import UTC, datetime
 
@@ -163,6 +164,8 @@ class Reconciler:
             seen = await self._observe(self._children.deployments, {}, None)
             await self._record(refuse(seen, before, datetime.now(UTC), str(error)), before)
             return
+        if _was_too_new(before):
+            before.observed_generation = -1  # It gets the fresh start of a changed spec.
         released = releases(manifest.spec, before, self._generation)
         wanted, groups, fault = await self._converge(manifest, before, released=released)
         seen = await self._observe(wanted, groups, fault)
@@ -253,6 +256,14 @@ class Reconciler:
             for event in decision.events:
                 log.info("%s: %s: %s", self._title, event.reason, event.message)
                 await self._api.create(kubernetes_event(self._resource, event, time.time_ns()))
+
+
+def _was_too_new(status: Status) -> bool:
+    """This says whether an earlier operator failed the deployment for a field that it did not know."""
+    fault = status.last_fault
+    if status.phase != "Failed" or not fault or fault.worker:
+        return False
+    return re.match(r"spec\.\S+: unknown field\.", fault.message) is not None
 
 
 def _unresponsive_workers(seen: Observation) -> list[Replica]:

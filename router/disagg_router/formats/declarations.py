@@ -212,7 +212,7 @@ HARMONY = ReplyFormat(
     reasoning_key="thinking",
 )
 
-# A format whose sign is also in another's templates comes after that other.
+# Every format is listed here. The first whose sign a template has is taken, so specific signs come first.
 _IN_ORDER = (
     *(HARMONY, GEMMA4, MINIMAX, DEEPSEEK_R1, DEEPSEEK, MISTRAL, MISTRAL_NEMO),
     *(GRANITE, GLM, QWEN_XML, HERMES, LLAMA3),
