@@ -2,11 +2,13 @@
 
 import hashlib
 import json
+import re
 import shutil
 import subprocess
 import sys
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from disagg_worker.model.checksums import combined_hash
 from tests.support.client import greedy
@@ -132,7 +134,12 @@ def test_what_the_hub_does_not_have_fails_the_deployment(hub, start, tmp_path, a
 def test_a_pod_downloads_only_its_ranks_shards_and_has_the_fingerprint_of_the_whole(tmp_path):
     """The second start has no hub."""
     folder = write_family(tmp_path / "model", "qwen3 moe")
-    write_shards(folder, "1KB")
+    tensors = load_file(folder / "model.safetensors")
+    index = {name: f"{name}.safetensors" for name in tensors}
+    for name, tensor in tensors.items():
+        save_file({name: tensor}, folder / index[name])
+    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
     shards = sorted(folder.glob("*.safetensors"))
     whole = combined_hash(hashlib.sha256(shard.read_bytes()).digest() for shard in shards)
 
@@ -145,8 +152,8 @@ def test_a_pod_downloads_only_its_ranks_shards_and_has_the_fingerprint_of_the_wh
         hub.states_checksums = True
         assert load(1) == whole
         fetched = [name for name in hub.downloads if name.endswith(".safetensors")]
-        index = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
-        assert index["model.layers.0.mlp.experts.0.up_proj.weight"] not in fetched
-        assert len(set(fetched)) == len(fetched) < len(shards)
+        assert sorted(fetched) == [
+            shard.name for shard in shards if not re.search(r"experts\.[0-3]", shard.name)
+        ]
         hub.outage = True
         assert load(1) == whole

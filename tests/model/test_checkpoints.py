@@ -1,7 +1,9 @@
 """Checkpoints as people really save them. transformers decides how each is read."""
 
 import json
+import os
 import shutil
+from unittest import mock
 
 import pytest
 import tokenizers
@@ -16,6 +18,8 @@ from disagg_core.wire import Generate
 from disagg_router.request import Conversation, Message, Tool
 from disagg_router.text.vocabulary import Vocabulary
 from disagg_worker.engine.grammars import Grammars
+from disagg_worker.kernels.cache import keep_kernels_in
+from disagg_worker.kernels.native.build import PORTABLE, load_library
 from disagg_worker.model import files
 from disagg_worker.model.config import read_config
 from disagg_worker.model.files import WeightFiles
@@ -186,3 +190,13 @@ def test_grammars_work_where_the_tokenizer_has_more_tokens_than_the_model():
     [(_, matcher)] = wait_until(lambda: list(grammars.poll()))
     [mask] = matcher.start_masks([]).result()
     assert int.from_bytes(mask, "little") == 1 << tokenizer.convert_tokens_to_ids("q")
+
+
+def test_kernels_are_kept_on_a_volume_only_if_it_can_be_written(tmp_path):
+    with mock.patch.dict(os.environ, XDG_CACHE_HOME="usual", TRITON_CACHE_DIR="usual"):
+        keep_kernels_in(tmp_path / "no volume/kernels")
+        assert (os.environ["XDG_CACHE_HOME"], os.environ["TRITON_CACHE_DIR"]) == ("usual", "usual")
+        keep_kernels_in(tmp_path / "kernels")
+        load_library(PORTABLE)
+        assert os.environ["TRITON_CACHE_DIR"] == str(tmp_path / "kernels/triton")
+    assert list(tmp_path.glob("kernels/disagg/portable-*.so"))

@@ -226,10 +226,10 @@ def change_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def write_shards(folder, size="200KB"):
+def write_shards(folder):
     """Replaces a model's single file of weights with shards and their index."""
     model = AutoModelForCausalLM.from_pretrained(folder)
-    model.save_pretrained(folder, max_shard_size=size)
+    model.save_pretrained(folder, max_shard_size="200KB")
     (folder / "model.safetensors").unlink(missing_ok=True)
 
 
