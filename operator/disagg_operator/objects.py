@@ -5,6 +5,7 @@ import json
 from datetime import datetime
 
 from disagg_core.record import Json
+from disagg_core.spec import Component
 from disagg_operator import labels
 
 
@@ -12,12 +13,17 @@ def name_of(thing: Json) -> str:
     return str(thing["metadata"]["name"])
 
 
-def component_of(thing: Json) -> str:
-    return str(thing["metadata"]["labels"][labels.COMPONENT])
+def component_of(thing: Json) -> Component:
+    component: Component = thing["metadata"]["labels"][labels.COMPONENT]
+    return component
 
 
 def is_leaving(thing: Json) -> bool:
     return "deletionTimestamp" in thing["metadata"]
+
+
+def has_ended(pod: Json) -> bool:
+    return pod["status"].get("phase") in ("Failed", "Succeeded")
 
 
 def condition(thing: Json, kind: str) -> Json:

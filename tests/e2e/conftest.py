@@ -5,8 +5,10 @@ import pytest
 from disagg_core.spec import COMPONENTS
 from disagg_operator.rendering.merge import merge
 from tests.support import cluster
+from tests.support.cluster import RELEASE, helm
 from tests.support.manifests import manifest
 from tests.support.models import smol_folder, write_family, write_tiny_model
+from tests.support.processes import ROOT
 
 
 @pytest.fixture(scope="session")
@@ -44,3 +46,15 @@ def deploy():
         return cluster.Applied(document, ready=ready)
 
     return apply
+
+
+@pytest.fixture
+def upgrade(tmp_path):
+    """Installs the chart as it was, with these options. The release is put back afterwards."""
+    (values := tmp_path / "values.json").write_text(helm("get", "values", *RELEASE, "--output=json"))
+
+    def run(*options):
+        helm("upgrade", "--install", *RELEASE, ROOT / "charts/disagg", "--wait", "--values", values, *options)
+
+    yield run
+    run()

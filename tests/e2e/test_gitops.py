@@ -9,14 +9,13 @@ import sys
 import pytest
 import yaml
 
-from tests.support.cluster import NAMESPACE, OPERATOR, Applied, helm, items, kubectl
+from tests.support.cluster import NAMESPACE, OPERATOR, RELEASE, Applied, helm, items, kubectl
 from tests.support.manifests import manifest
 from tests.support.processes import ROOT, clean_environment, wait_until
 from tests.support.proxy import Proxy
 
 NO_PODS = {"ready": False, "ctx": {"replicas": 0}, "gen": {"replicas": 0}, "router": {"replicas": 0}}
 CRD = "crd/disaggdeployments.disagg.dev"
-RELEASE = ("disagg", "--namespace=disagg-system")
 TRIAL_SERVICE = ("create", "service", "clusterip", "trial", "--tcp=80", "--dry-run=server")
 EXAMPLES = [*sorted((ROOT / "examples").glob("*.yaml")), ROOT / "examples/autoscaling/hpa.yaml"]
 
@@ -210,18 +209,6 @@ def operator_behind_a_proxy(folder):
         environment = clean_environment(KUBECONFIG=str(folder / "config"), DISAGG_NAMESPACE=NAMESPACE)
         start(sys.executable, "-P", "-m", "disagg_operator", env=environment)
         yield proxy
-
-
-@pytest.fixture
-def upgrade(tmp_path):
-    """Installs the chart as it was, with these options. The release is put back afterwards."""
-    (values := tmp_path / "values.json").write_text(helm("get", "values", *RELEASE, "--output=json"))
-
-    def run(*options):
-        helm("upgrade", "--install", *RELEASE, ROOT / "charts/disagg", "--wait", "--values", values, *options)
-
-    yield run
-    run()
 
 
 def test_an_uninstall_deletes_no_deployment_and_a_dropped_watch_misses_no_change(deploy, upgrade, tmp_path):

@@ -5,27 +5,22 @@ import subprocess
 
 import pytest
 
-from tests.support.cluster import OPERATOR, helm, kubectl
+from tests.support.cluster import OPERATOR, RELEASE, helm, kubectl
 from tests.support.load import under_load, wait_settled
 from tests.support.nodes import cluster_sh, needs_own_cluster
 from tests.support.processes import ROOT, wait_until
 from tests.support.released import COMMIT, PARTS
 
-RELEASE = ("disagg", "--namespace=disagg-system")
 pytestmark = [pytest.mark.long, needs_own_cluster, pytest.mark.timeout(1500)]
 
 
 @pytest.fixture
-def first_release(tmp_path):
-    """Installs it, and yields a function that upgrades. Its code runs on the libraries of today's image."""
-
-    def upgrade():
-        helm("upgrade", "--install", *RELEASE, ROOT / "charts/disagg", "--wait", "--values", values)
-
+def first_release(tmp_path, upgrade):
+    """This installs the first release, whose code runs on the libraries of today's image."""
     archive = subprocess.check_output(["git", "archive", COMMIT, "charts", *PARTS], cwd=ROOT)
     subprocess.run(["tar", "-x", "-C", tmp_path], input=archive, check=True)
-    (values := tmp_path / "values.json").write_text(helm("get", "values", *RELEASE, "--output=json"))
-    base = "{repository}:{tag}".format(**json.loads(values.read_text())["workerImage"])
+    values = json.loads(helm("get", "values", *RELEASE, "--output=json"))
+    base = "{repository}:{tag}".format(**values["workerImage"])
     path = ":".join(f"/released/{part}" for part in PARTS)
     (tmp_path / "Dockerfile").write_text(f"FROM {base}\nCOPY . /released\nENV PYTHONPATH={path}\n")
     tmp_path.chmod(0o755)
@@ -36,11 +31,11 @@ def first_release(tmp_path):
         f"--set={each}.repository=localhost/released,{each}.tag={COMMIT}" for each in ("image", "workerImage")
     ]
     helm("install", *RELEASE, tmp_path / "charts/disagg", "--wait", "--set=device=cpu", *images)
-    yield upgrade
-    upgrade()
 
 
-def test_an_upgrade_loses_no_request_and_keeps_the_resource_and_its_status(first_release, deploy, reference):
+def test_an_upgrade_loses_no_request_and_keeps_the_resource_and_its_status(
+    first_release, upgrade, deploy, reference
+):
     def images():
         return {pod["spec"]["containers"][0]["image"] for pod in served.pods()}
 
@@ -52,7 +47,7 @@ def test_an_upgrade_loses_no_request_and_keeps_the_resource_and_its_status(first
         wait_settled(served, 3)
         before = served.resource()
         with under_load(served, [reference], restarts=1):
-            first_release()
+            upgrade()
             wait_until(lambda: not any(COMMIT in image for image in images()), 400, images, pause=2)
             wait_settled(served, 3)
         after = served.resource()

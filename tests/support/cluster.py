@@ -13,6 +13,7 @@ from tests.support.processes import wait_until
 
 NAMESPACE = "disagg-e2e"
 OPERATOR = ("--namespace", "disagg-system", "deployment/disagg-operator")
+RELEASE = ("disagg", "--namespace=disagg-system")
 _NODE_FOLDER = "/tmp/disagg-e2e-models"
 # A busy kubelet says this of a new container, and starts it at the next try. The operator passes it on.
 _HICCUP = "failed to sync secret cache"

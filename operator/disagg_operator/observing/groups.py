@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from disagg_core.record import Json
+from disagg_core.spec import Component
 from disagg_operator import labels
-from disagg_operator.objects import component_of, is_leaving, name_of, revision, true_since
+from disagg_operator.objects import component_of, has_ended, is_leaving, name_of, revision, true_since
 from disagg_operator.observing.lost_nodes import is_unclaimed
 
 
@@ -20,7 +21,7 @@ class Group:
         return name_of(self.stateful_set)
 
     @property
-    def role(self) -> str:
+    def role(self) -> Component:
         return component_of(self.stateful_set)
 
     @property
@@ -41,8 +42,7 @@ class Group:
     def is_broken_up(self, now: datetime) -> bool:
         """A group is broken up once it or a pod is deleted, or a pod has ended or is bound to a dead node."""
         return is_leaving(self.stateful_set) or any(
-            is_leaving(pod) or pod["status"].get("phase") in ("Failed", "Succeeded") or is_unclaimed(pod, now)
-            for pod in self.pods.values()
+            is_leaving(pod) or has_ended(pod) or is_unclaimed(pod, now) for pod in self.pods.values()
         )
 
     @property

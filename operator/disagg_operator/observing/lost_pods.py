@@ -9,7 +9,7 @@ from disagg_core.errors import Reason
 from disagg_core.record import Json
 from disagg_core.supervision.observation import LostPod
 from disagg_core.worker_status import Fault
-from disagg_operator import labels
+from disagg_operator.objects import component_of
 
 # These reasons are no fault of the pod.
 _NODE_IS_LEAVING = ("Terminated", "Shutdown", "NodeShutdown", "Preempting")
@@ -21,7 +21,7 @@ def lost_pod(pod: Json) -> LostPod | None:
     reason = status.get("reason")
     if status.get("phase") != "Failed" or not reason or reason in _NODE_IS_LEAVING:
         return None
-    component = metadata["labels"][labels.COMPONENT]
+    component = component_of(pod)
     cause = f"{reason}: {status.get('message', '').strip()[:500].rstrip('.')}"
     if reason == "Evicted":
         remedy = f"Request what it uses in spec.{component}.resources, or give the node more."

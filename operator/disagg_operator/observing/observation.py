@@ -4,11 +4,9 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, cast
 
 from disagg_core.errors import Reason
 from disagg_core.record import Json
-from disagg_core.spec import Role
 from disagg_core.supervision.groups import as_one
 from disagg_core.supervision.observation import Ending, Observation, Replica
 from disagg_core.worker_status import Fault, WorkerStatus
@@ -17,6 +15,7 @@ from disagg_operator.objects import (
     component_of,
     condition,
     digest,
+    has_ended,
     has_front,
     is_leaving,
     is_rolling,
@@ -60,7 +59,7 @@ def observe(
     wanted_groups: Iterable[WantedGroups] = (),
 ) -> Observation:
     """A pod's revision is compared with `wanted`, since its Deployment may not have been applied yet."""
-    counts: dict[Any, int] = dict(Counter(group.role for group in groups))
+    counts = dict(Counter(group.role for group in groups))
     for deployment in deployments:
         counts[component_of(deployment)] = deployment["spec"]["replicas"]
     revisions = {
@@ -93,7 +92,7 @@ def observe(
 
 def _is_remnant(pod: Json) -> bool:
     """A remnant is a pod that has ended, as by eviction. Kubernetes replaces it, and may keep it for days."""
-    return pod["status"].get("phase") in ("Failed", "Succeeded") and not is_leaving(pod)
+    return has_ended(pod) and not is_leaving(pod)
 
 
 def _replica(pod: Json, up_to_date: bool, reports: Reports) -> Replica:
@@ -105,7 +104,7 @@ def _replica(pod: Json, up_to_date: bool, reports: Reports) -> Replica:
         ending = Ending(ended["containerID"], exit_fault(ended, component_of(pod), reports.failed_liveness))
     return Replica(
         name=name_of(pod),
-        component=component_of(pod),  # type: ignore[arg-type]
+        component=component_of(pod),
         run=run,
         ready=not leaving and condition(pod, "Ready").get("status") == "True",
         current=up_to_date and not leaving,
@@ -128,10 +127,9 @@ def _group(group: Group, by_name: Mapping[str, Replica], up_to_date: bool, repor
     refusal = setup_fault(reports.setup_events.get(group.name, []))
     if group.resting:
         refusal = Fault(reason=Reason.UNSCHEDULABLE, message=group.resting)
-    role = cast(Role, group.role)
     outlived = reports.outlived.get(group.name, [])
     pods = [
-        by_name.get(name) or Replica(name=name, component=role, current=up_to_date, waiting=refusal)
+        by_name.get(name) or Replica(name=name, component=group.role, current=up_to_date, waiting=refusal)
         for name in group.pod_names
     ]
     first, *followers = (

@@ -34,7 +34,7 @@ from disagg_core.supervision.policy import GRACE_SECONDS, Decision, decide, refu
 from disagg_core.supervision.status import Status
 from disagg_core.worker_status import Fault
 from disagg_operator.api import CALL_FAILED, Api, ApiError
-from disagg_operator.objects import name_of
+from disagg_operator.objects import is_leaving, name_of
 from disagg_operator.observing.lost_nodes import is_stranded
 from disagg_operator.observing.observation import Reports, observe
 from disagg_operator.observing.polling import ask_routers, poll
@@ -145,7 +145,7 @@ class Reconciler:
         earlier = self._resource
         resource = await self._api.get(KIND, self._name)
         # Once the deployment is being deleted, a repaired child would only be garbage-collected again.
-        self._resource = resource if resource and "deletionTimestamp" not in resource["metadata"] else {}
+        self._resource = resource if resource and not is_leaving(resource) else {}
         if self._resource:
             if not earlier or earlier["metadata"]["uid"] != self._resource["metadata"]["uid"]:
                 kinds |= _EVERY_KIND

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from disagg_core.record import Json
-from disagg_core.spec import Role, Spec
+from disagg_core.spec import ROLES, Role, Spec
 from disagg_operator.objects import component_of, condition, name_of, revision
 from disagg_operator.observing.groups import Group
 from disagg_operator.reconciling.pace import Unit, next_step
@@ -46,7 +46,7 @@ class Regrouper:
         result = Regrouping()
         for role, groups in wanted.items():
             self._towards_groups(role, groups, result)
-        for role in ("ctx", "gen"):
+        for role in ROLES:
             for child in children:
                 if child["kind"] == "Deployment" and component_of(child) == role:
                     self._towards_deployment(role, child, result)

@@ -118,7 +118,7 @@ class Agent:
     async def _obey(self, front: aiohttp.ClientWebSocketResponse, links: dict[int, socket.socket]) -> None:
         engine = EngineProcesses()
         self._outbox = asyncio.Queue()
-        tasks = [asyncio.create_task(self._send(front))]
+        tasks = [asyncio.create_task(group_wire.send_each(self._outbox, FROM_AGENT, front))]
         try:
             while (message := await front.receive()).type is aiohttp.WSMsgType.BINARY:
                 match TO_AGENT.validate_json(message.data):
@@ -143,11 +143,6 @@ class Agent:
     async def _forward_updates(self, engine: EngineProcesses, rank: int) -> None:
         async for update in engine.updates(rank):
             self._outbox.put_nowait(group_wire.FromRank(rank, cast(FollowerUpdate, update)))
-
-    async def _send(self, front: aiohttp.ClientWebSocketResponse) -> None:
-        with contextlib.suppress(ConnectionError):
-            while True:
-                await front.send_bytes(FROM_AGENT.dump_json(await self._outbox.get()))
 
     async def _empty(self, request: web.Request) -> web.Response:
         return web.Response()

@@ -15,7 +15,15 @@ from disagg_core.deadline import ping_interval
 from disagg_core.errors import Reason
 from disagg_core.settings import WorkerSettings
 from disagg_core.worker_status import LINK_CLOSED, Fault
-from disagg_worker.front.group_wire import FROM_AGENT, LINK_HEADERS, TO_AGENT, FromAgent, Readiness, ToAgent
+from disagg_worker.front.group_wire import (
+    FROM_AGENT,
+    LINK_HEADERS,
+    TO_AGENT,
+    FromAgent,
+    Readiness,
+    ToAgent,
+    send_each,
+)
 
 _UPGRADED = "\r\n".join(
     [
@@ -79,7 +87,7 @@ class Followers:
         try:
             await agent.prepare(request)
             self._form_if_complete()
-            sending = asyncio.create_task(_send(outbox, agent))
+            sending = asyncio.create_task(send_each(outbox, TO_AGENT, agent))
             try:
                 while (message := await agent.receive()).type is WSMsgType.BINARY:
                     self.inbox.put_nowait(FROM_AGENT.validate_json(message.data))
@@ -114,9 +122,3 @@ class Followers:
         else:
             fault = Fault(reason=Reason.CRASHED, message=LINK_CLOSED)
         self.inbox.put_nowait(fault.of_pod(self._settings.pod_name(node)))
-
-
-async def _send(outbox: asyncio.Queue[ToAgent], agent: web.WebSocketResponse) -> None:
-    with contextlib.suppress(ConnectionError):
-        while True:
-            await agent.send_bytes(TO_AGENT.dump_json(await outbox.get()))

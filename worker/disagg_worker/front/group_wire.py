@@ -1,12 +1,17 @@
 """A group's front and the agents in its other pods exchange these messages, as JSON on a WebSocket."""
 
+import asyncio
+import contextlib
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
+from aiohttp import ClientWebSocketResponse, web
 from pydantic import TypeAdapter
 
 from disagg_core.worker_status import Fault
 from disagg_worker.engine.messages import Exited, Heartbeat, Joined, Loading, Turned
+
+T = TypeVar("T")
 
 AGENT_ROUTE = "/group/agent"
 LINK_ROUTE = "/group/link"
@@ -41,3 +46,12 @@ FromAgent = FromRank | Literal["drain"]
 
 TO_AGENT: TypeAdapter[ToAgent] = TypeAdapter(ToAgent)
 FROM_AGENT: TypeAdapter[FromAgent] = TypeAdapter(FromAgent)
+
+
+async def send_each(
+    outbox: asyncio.Queue[T], adapter: TypeAdapter[T], socket: web.WebSocketResponse | ClientWebSocketResponse
+) -> None:
+    """Sends the outbox's messages in order, until the socket closes."""
+    with contextlib.suppress(ConnectionError):
+        while True:
+            await socket.send_bytes(adapter.dump_json(await outbox.get()))

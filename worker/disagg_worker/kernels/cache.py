@@ -1,4 +1,4 @@
-"""Keeping compiled kernels where the next pod finds them."""
+"""This module keeps compiled kernels where the next pod finds them."""
 
 import contextlib
 import os

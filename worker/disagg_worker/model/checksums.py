@@ -15,7 +15,7 @@ _is_sha256 = re.compile("[0-9a-f]{64}").fullmatch
 
 
 class ContentHash:
-    """Starts to read at once, on other threads, so that the weights can load meanwhile."""
+    """This starts to hash the files at once, on other threads, so that the weights can load meanwhile."""
 
     def __init__(self, paths: list[Path], known: dict[Path, str]) -> None:
         threads = ThreadPoolExecutor(_THREADS, "hash")
@@ -33,7 +33,7 @@ def combined_hash(digests: Iterable[bytes]) -> str:
 
 
 def hub_checksums(model: Model, snapshot: Path, names: list[str]) -> dict[Path, str]:
-    """Returns those that the hub states. It is asked only about files that the cache knows nothing of."""
+    """Returns the checksums that the hub states. It is asked only about files that the cache lacks."""
 
     def tag(name: str) -> str:
         if (path := snapshot / name).is_file():
@@ -57,7 +57,7 @@ def _note(snapshot: Path, name: str) -> Path:
 
 
 def _write_whole(note: Path, text: str, model: Model) -> None:
-    """Other pods may be reading it."""
+    """The note is put in place whole, because other pods may be reading it."""
     with hub_faults(model):
         note.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=note.parent) as folder:

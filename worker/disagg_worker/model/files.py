@@ -24,9 +24,9 @@ _SMALL_FILES = ["generation_config.json", MODELOPT_FILE, _INDEX, *TOKENIZER_FILE
 class WeightFiles:
     paths: list[Path]
     checksums: dict[Path, str] = field(default_factory=dict)
-    """Those that the hub states."""
+    """These are the SHA-256 checksums that the hub states."""
     absent: dict[Path, list[str]] = field(default_factory=dict)
-    """The shards that are still on the hub, with the tensors that the index gives each."""
+    """These shards are still on the hub. Each has the tensors that the index gives each."""
     download: Callable[[Path], None] = lambda path: None
 
 
@@ -70,9 +70,10 @@ def weight_files(model: Model, folder: Path, report: Report) -> WeightFiles:
     if entry.endswith(_INDEX_SUFFIX):
         fetch(entry, "Downloading the index")
         shards = _shards(folder / entry)
+        names = [_checked(model, name) for name in shards]
     else:
         fetch(entry, "Downloading weights 1/1")
-    names = [_checked(model, name) for name in shards] if entry.endswith(_INDEX_SUFFIX) else [entry]
+        names = [entry]
     paths = [folder / name for name in names]
     checksums = {} if _is_local(model) else hub_checksums(model, folder, names)
     for path in paths:
