@@ -4,6 +4,10 @@ from disagg_operator.observing.pod_setup import setup_fault
 
 MISSING = {"reason": "FailedMount", "message": 'configmap "late" not found'}
 SLOW = {"reason": "FailedMount", "message": "failed to sync configmap cache: timed out"}
+UNSEEN = {
+    "reason": "FailedMount",
+    "message": "forbidden: no relationship found between node 'a' and this object",
+}
 NO_ADDRESS = {"reason": "FailedCreatePodSandBox", "message": "no IP addresses available"}
 PULLING = {"type": "Normal", "reason": "Pulling", "message": "Pulling image"}
 
@@ -21,6 +25,7 @@ def in_turn(events):
         ([SLOW, MISSING], MISSING),
         ([MISSING, SLOW], MISSING),
         ([SLOW | {"count": 5}], SLOW),
+        ([UNSEEN | {"count": 5}], UNSEEN),
         ([MISSING, NO_ADDRESS], NO_ADDRESS),
     ],
 )
@@ -33,6 +38,7 @@ def test_the_fault_is_what_holds_the_pod_up(events, cause):
     "events",
     [
         [SLOW],
+        [UNSEEN],
         [SLOW | {"count": 4, "message": "failed to sync secret cache: timed out"}],
         [MISSING, PULLING],
         [{"reason": "FailedScheduling", "message": "0/1 nodes are available"}],

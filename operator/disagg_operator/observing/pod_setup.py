@@ -6,10 +6,11 @@ from disagg_core.errors import Reason
 from disagg_core.record import Json
 from disagg_core.worker_status import Fault
 
-# The kubelet gives its watch of a ConfigMap or Secret one second to begin, which a busy node often misses.
-# It tries again after half a second, and doubles that, so five misses take more than ten seconds.
-_SLOW_WATCH = re.compile(r"failed to sync \w+ cache")
-_SLOW_WATCH_TRIES = 5
+# Two caches lag on a busy cluster, and the kubelet warns of each in passing. Its own watch of a ConfigMap or
+# Secret has one second to begin. The API server lets a node read a volume's objects only once its authorizer
+# has seen the pod on that node. The kubelet tries again, and five misses take more than ten seconds.
+_LAGGING_CACHE = re.compile(r"failed to sync \w+ cache|no relationship found between node")
+_LAGGING_TRIES = 5
 
 
 def is_set_up(events: list[Json]) -> bool:
@@ -32,4 +33,4 @@ def _is_obstacle(event: Json) -> bool:
     if event.get("type") != "Warning" or event.get("reason") in (None, "FailedScheduling"):
         return False
     message = event.get("message", "")
-    return event.get("count", 1) >= _SLOW_WATCH_TRIES if _SLOW_WATCH.search(message) else bool(message)
+    return event.get("count", 1) >= _LAGGING_TRIES if _LAGGING_CACHE.search(message) else bool(message)
