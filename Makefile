@@ -13,6 +13,8 @@ CUDA_VENV := .venv-cuda
 HOST_VENV := .venv-gpu-host
 GPU_PYTHON ?= 3.12
 NULL_CUDA := tests/support/null-cuda/null-cuda
+# Three runners keep two cores busy, since many tests wait for a deadline. A file's tests share their servers.
+PARALLEL := --numprocesses 3 --dist loadfile --no-loadscope-reorder
 DEVICE := $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
 
 .PHONY: run install check test test-long fuzz null-cuda null-cuda-long lint lint-config generate push deploy e2e gpu-wheels gpu-check bench
@@ -35,7 +37,7 @@ check: install
 	$(BIN)/python -m pytest --quiet tests/unit tests/front_door tests/model tests/kernels/test_native.py tests/kernels/test_interpreted.py
 
 test: install
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest $(PARALLEL)
 
 test-long: install
 	PATH="$(CURDIR)/$(BIN):$$PATH" scripts/install-dependencies . $(DEVICE) formats

@@ -30,15 +30,16 @@ def notice(rig: Rig, role: str, number: int, engine_only: bool) -> float:
 
 
 def steps_until_freed(rig: Rig) -> float:
-    """From the moment that the worker has the cancel. The engine is held still to read its count then."""
+    """Returns the steps whose tokens the client never got. The engine is held still for the cancel."""
+    before = rig.gen.status()["steps"]
     call = rig.start(greedy(prompt_of(200), 8000, stream=True), label="cancelled")
     call.next_chunk()
     with rig.gen.engine_frozen():
         rig.cancel("cancelled")
-        assert call.finish().finish == "cancelled"
-        steps = rig.gen.status()["steps"]
+        answer = call.finish()
+        assert answer.finish == "cancelled"
     rig.wait_idle()
-    return rig.gen.status()["steps"] - steps
+    return rig.gen.status()["steps"] - before - len(answer.tokens)
 
 
 def row(name: str, limit: str, values: list[float], unit: str) -> None:

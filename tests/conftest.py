@@ -1,4 +1,5 @@
 import os
+import sys
 from importlib.util import find_spec
 
 # Triton reads this when it is imported. The processes that tests start do not inherit it.
@@ -10,7 +11,9 @@ from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("tests.support", "tests.scenarios")
 
+from tests.support import warm  # noqa: E402
 from tests.support.models import Reference, write_tiny_model  # noqa: E402
+from tests.support.processes import clean_environment  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
@@ -32,6 +35,11 @@ def _every_answer_is_parsed_strictly():
     from tests.support import client, strict
 
     client.Call.check = strict.check
+
+
+@pytest.fixture(scope="session", autouse=sys.platform == "linux" and not torch.version.cuda)
+def _processes_start_warm():
+    warm.enable(clean_environment())
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,8 @@
-"""This module makes the operator's calls to the API server, with objects as plain JSON."""
+"""This module makes the operator's calls to the API server, with objects as plain JSON.
+
+The Kubernetes client does the configuration, the credentials and the transport. Its typed calls are not used,
+because their models drop the fields that they do not know, and a user's `podTemplate` may have such fields.
+"""
 
 import json
 import os

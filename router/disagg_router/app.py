@@ -101,13 +101,9 @@ def _add_error_handlers(app: FastAPI) -> None:
 
 
 def _directions(path: str, routes: list[str]) -> str:
-    """For a path that is no route."""
-    if path.rstrip("/") in routes:
-        return "Leave out the last slash."
+    """Returns what to tell a client whose path is no route."""
     if path.startswith("/v1/responses/"):
         return f"{SEND_EVERYTHING}."
-    if any(path.startswith(f"{route}/") for route in _API_ROUTES):
-        return "A client's base URL must end at /v1."
     if nearest := difflib.get_close_matches(path, routes, n=1, cutoff=0.75):
         return f"Did you mean {nearest[0]}?"
     return f"Of OpenAI's and Anthropic's APIs, disagg has {', '.join(_API_ROUTES)}."

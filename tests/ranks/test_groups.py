@@ -25,7 +25,8 @@ def exact(experts):
 @pytest.fixture(scope="module")
 def up(experts):
     gen = {"nodes": 2, "tensorParallel": 2}
-    with Up(manifest(experts, gen=gen, recovery={"maxRestarts": 1000, "stallTimeoutSeconds": 8})) as running:
+    recovery = {"maxRestarts": 1000, "stallTimeoutSeconds": 8}
+    with Up(manifest(experts, gen=gen, recovery=recovery), cold=True) as running:
         yield running
 
 

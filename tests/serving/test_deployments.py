@@ -92,7 +92,7 @@ def test_a_gen_that_outlives_a_failed_ctx_serves_alone_and_says_so(tiny, referen
     ("number", "code"), [(signal.SIGINT, 0), (signal.SIGKILL, -9)], ids=["Ctrl-C", "SIGKILL"]
 )
 def test_no_process_outlives_disagg_up(tiny, number, code):
-    with Up(manifest(tiny)) as up:
+    with Up(manifest(tiny), cold=True) as up:
         family = [child.pid for child in psutil.Process(up.process.pid).children(recursive=True)]
         assert {pid for worker in up.workers() for pid in pids_of(worker)} < set(family)
         stream = up.start(greedy([5], 16000, stream=True))

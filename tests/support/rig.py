@@ -1,7 +1,9 @@
 """Real workers and routers with no supervisor, and a proxy in front of each worker."""
 
 import contextlib
+import functools
 import json
+import socket
 import subprocess
 import tempfile
 import uuid
@@ -10,7 +12,8 @@ from pathlib import Path
 from disagg_cli.local.ports import reserve_port
 from disagg_core import process
 from disagg_core.manifest import parse
-from disagg_core.settings import router_settings, worker_settings
+from disagg_core.settings import FORK_SERVER, router_settings, worker_settings
+from tests.support import warm
 from tests.support.client import Call, Client
 from tests.support.manifests import manifest
 from tests.support.processes import check_log, clean_environment, frozen, pids_of
@@ -45,13 +48,17 @@ class Member(Client):
         environment = clean_environment(
             UCX_NET_DEVICES="lo", UCX_TLS="tcp", DISAGG_WORKER_TOKEN=TOKEN, **self._settings.to_environment()
         )
-        with self._log.open("ab") as log:
-            self.process = subprocess.Popen(
-                process.module_command(self._module),
-                env=environment | self._environment,
-                stdout=log,
-                stderr=log,
-            )
+        environment |= self._environment
+        with self._log.open("ab") as log, contextlib.ExitStack() as stack:
+            start = functools.partial(warm.popen, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            shared = []
+            if self._module == "disagg_worker" and warm.forks(environment):
+                ours, theirs = map(stack.enter_context, socket.socketpair(type=socket.SOCK_SEQPACKET))
+                command = [*process.module_command("disagg_worker.engine.fork_server"), str(theirs.fileno())]
+                self._fork_server = start(command, env=environment, pass_fds=[theirs.fileno()])
+                shared = [ours.fileno()]
+                environment[FORK_SERVER] = str(ours.fileno())
+            self.process = start(process.module_command(self._module), env=environment, pass_fds=shared)
 
     def kill(self):
         self.process.kill()

@@ -1,5 +1,6 @@
 """`disagg up`, as a user runs it."""
 
+import contextlib
 import json
 import re
 import signal
@@ -8,6 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tests.support import warm
 from tests.support.client import Client
 from tests.support.processes import check_log, clean_environment, is_gone, pids_of, send, wait_until
 
@@ -17,26 +19,40 @@ DISAGG = [sys.executable, "-m", "disagg_cli"]
 def disagg(*arguments, stdin=None, timeout=280):
     given = json.dumps(stdin) if isinstance(stdin, dict) else stdin
     command, environment = [*DISAGG, *map(str, arguments)], clean_environment(COLUMNS="160")
-    return subprocess.run(
-        command, input=given, env=environment, text=True, capture_output=True, timeout=timeout
-    )
+    with _file_of(given or "") as stdin, _file_of("") as stdout, _file_of("") as stderr:
+        child = warm.popen(command, env=environment, stdin=stdin, stdout=stdout, stderr=stderr)
+        try:
+            code = child.wait(timeout)
+        finally:
+            child.kill()
+        stdout.seek(0)
+        stderr.seek(0)
+        return subprocess.CompletedProcess(command, code, stdout.read(), stderr.read())
+
+
+@contextlib.contextmanager
+def _file_of(text):
+    with tempfile.TemporaryFile("w+") as file:
+        file.write(text)
+        file.seek(0)
+        yield file
 
 
 class Up(Client):
-    def __init__(self, document, *, ready=True, command=DISAGG, cwd=None, **environment):
+    def __init__(self, document, *, ready=True, command=DISAGG, cwd=None, cold=False, **environment):
+        """With `cold`, no process is a warm fork, so each is a child of the one that started it."""
+        start = subprocess.Popen if cold else warm.popen
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
-        with self._log.open("wb") as log:
-            self.process = subprocess.Popen(
+        with self._log.open("wb") as log, _file_of(json.dumps(document)) as stdin:
+            self.process = start(
                 [*command, "up", "-f", "-", "--port", "0"],
-                stdin=subprocess.PIPE,
+                stdin=stdin,
                 stdout=log,
                 stderr=log,
                 cwd=cwd,
                 env=clean_environment(**environment),
             )
-        with self.process.stdin:
-            self.process.stdin.write(json.dumps(document).encode())
         try:
             super().__init__(self.wait_for(r"router at (http://[\d.:]+)")[1])
             if ready:

@@ -1,6 +1,8 @@
 """The watcher keeps one reconciler task for each deployment.
 
 kopf's event handlers only wake that task, because kopf never retries an event handler that fails.
+kopf's timers and daemons could run the task, but they put a finalizer on each resource, which could then not
+be deleted while the operator is down.
 """
 
 import asyncio

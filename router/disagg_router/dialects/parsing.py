@@ -15,12 +15,6 @@ _MOST_NAMES_KEPT = 32
 _GRAMMAR_FIELDS = ("response_format", "structured_outputs")
 _EXAMPLE = 'A chat\'s is like {"messages": [{"role": "user", "content": "Hello"}]}.'
 _ROUTES = {"prompt": "/v1/completions", "messages": "/v1/chat/completions", "input": "/v1/responses"}
-_REMEDIES = {  # by parameter and pydantic's kind of error
-    ("messages", "model_type"): 'A message is an object, such as {"role": "user", "content": "Hello"}.',
-    ("response_format", "model_type"): 'For any JSON, send {"type": "json_object"}.',
-    ("logprobs", "bool_parsing"): "In a chat it is true or false, and the number goes in top_logprobs.",
-    ("max_tokens", "greater_than_equal"): "For as many as fit in a chat, leave it out.",
-}
 
 
 def allow_nulls(schema: Json) -> None:
@@ -85,8 +79,6 @@ class Parsed(BaseModel):
             if first["type"] == "model_type":  # pydantic would name our class
                 problem = "Input should be an object"
             param = str(first["loc"][0]) if path else None
-            if len(first["loc"]) <= 2 and (remedy := _REMEDIES.get((param or "", first["type"]))):
-                problem += f". {remedy}"
             code = Code.INVALID_GRAMMAR if param in _GRAMMAR_FIELDS else Code.INVALID_REQUEST
             raise RequestError(code, f"{path}: {problem}" if path else problem, param) from None
 
@@ -106,10 +98,6 @@ class Parsed(BaseModel):
             )
         if name in _ROUTES:
             return f"{name} is not supported on this route. Send it to {_ROUTES[name]}."
-        if name == "system" and "messages" in cls.model_fields:
-            return 'system is not a parameter. Begin messages with {"role": "system", "content": "..."}.'
-        if name.startswith("guided_"):
-            return f"{name} is not supported. Use structured_outputs."
         nearest = difflib.get_close_matches(name, cls.model_fields, n=1, cutoff=0.8)
         return f"{name} is not supported." + (f" Did you mean {nearest[0]}?" if nearest else "")
 
