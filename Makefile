@@ -32,9 +32,9 @@ install: .venv/installed
 	$(BIN)/python -m pip install --quiet --no-deps --editable .
 	@touch $@
 
-# Leaves out the tests that start servers, and the slow ones that only compile.
+# Leaves out the tests that start servers, the kernels' own, and those that are marked slow.
 check: install
-	$(BIN)/python -m pytest --quiet tests/unit tests/front_door tests/model tests/kernels/test_native.py tests/kernels/test_interpreted.py
+	$(BIN)/python -m pytest --quiet --numprocesses 2 --dist worksteal -m "not slow" tests/unit tests/front_door tests/model
 
 test: install
 	$(BIN)/python -m pytest $(PARALLEL)

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from importlib.util import find_spec
@@ -28,6 +29,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "repeats" in item.fixturenames:
             item.add_marker("long")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would scan torch, transformers and every test.
 
 
 @pytest.fixture(scope="session", autouse=bool(find_spec("openai")))  # a GPU machine may lack it

@@ -3,7 +3,7 @@ import pytest
 from tests.support.rig import Rig
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def _patient(tiny):
     recovery = {"peerTimeoutSeconds": 100, "stallTimeoutSeconds": 100}
     rig = Rig(tiny, ctx={"maxBatchTokens": 32}, recovery=recovery)
@@ -21,7 +21,7 @@ def rig(_patient, reference):
     _patient.assert_clean(reference)
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def _brisk(tiny):
     """CTX gives up on a silent peer soon, and has a pool that is quickly written over."""
     ctx, quick = {"kvCache": {"maxTokens": 512}}, {"recovery": {"peerTimeoutSeconds": 3}}

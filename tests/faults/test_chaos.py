@@ -47,7 +47,7 @@ def test_a_drill_in_bfloat16_is_refused_where_workers_would_round_differently(ti
 def test_a_drill_that_kills_and_freezes_single_ranks_over_a_shared_disk_is_as_clean(tiny, tmp_path):
     disk = {"name": "disk", "options": {"path": str(tmp_path)}}
     ranks = {"tensorParallel": 2, "kvCache": {"maxTokens": 4096, "connector": disk}}
-    report = clean_drill(tiny, ctx=ranks, gen=ranks)
+    report = clean_drill(tiny, ctx=ranks, gen=ranks, requests=200)
     assert {"kill", "freeze"} <= set(re.findall(r"(\w+) (?:CTX|GEN) engine", report)), report
 
 

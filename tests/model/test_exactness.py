@@ -28,6 +28,7 @@ def test_each_family_is_exact_alone_batched_and_cached(name, tmp_path, backend):
     assert stepper.scheduler.counters.cached_tokens == sum(max(0, n - recomputed) // 16 * 16 for n in EDGES)
 
 
+@pytest.mark.slow
 def test_each_family_reads_the_same_to_a_process_whose_transformers_has_no_torch(tmp_path):
     script = """if True:
         import pathlib, sys

@@ -60,6 +60,7 @@ def test_a_format_is_exact_on_tritons_interpreter(checkpoint, name):
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("kind", ["native", pytest.param("triton", marks=pytest.mark.long)])
+@pytest.mark.slow
 def test_every_format_is_exact_on_two_ranks(checkpoint, tmp_path, kind):
     cases = [*map(checkpoint, NAMES), checkpoint("gptq with act-order", 4), checkpoint("fp8 by block", 4)]
     prompt, count = (PROMPT, 4) if kind == "native" else (PROMPT[:3], 1)

@@ -5,7 +5,7 @@ from tests.support.manifests import manifest
 from tests.support.up import Up
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def served(tiny):
     """One CTX and one GEN, with chunks of 32 and 200 tokens."""
     with Up(

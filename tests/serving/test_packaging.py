@@ -17,7 +17,12 @@ def built_wheel(folder):
     return wheel
 
 
-@pytest.mark.parametrize("source", [built_wheel, lambda _: f"git+{ROOT.as_uri()}"], ids=["wheel", "git"])
+def git_url(_):
+    """pip builds the same wheel from it."""
+    return f"git+{ROOT.as_uri()}"
+
+
+@pytest.mark.parametrize("source", [built_wheel, pytest.param(git_url, marks=pytest.mark.long)])
 def test_an_install_serves_on_the_native_kernels_outside_the_checkout(tiny, reference, tmp_path, source):
     """It borrows this environment's dependencies as a plain path, which leaves the editable install out."""
     if source is not built_wheel and not has_history():

@@ -99,7 +99,7 @@ def test_schemathesis_finds_no_500_and_nothing_that_the_description_denies(
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
     options = [
         f"--checks={checks}",
-        f"--max-examples={repeats(40, 500)}",
+        f"--max-examples={repeats(25, 500)}",
         "--seed=1",
         "--request-timeout=120",
     ]

@@ -90,12 +90,16 @@ def test_the_autoscaler_is_told_of_requests_that_only_score_and_of_those_that_ar
 
 
 def test_gen_prefills_when_ctx_would_be_late_and_a_fill_gate_never_borrows(tiny, reference):
-    prompts = [prompt_of(400, seed) for seed in range(12)]
+    """Each worker times itself, so the queue at which GEN would be sooner depends on the machine's noise."""
     tight = {"ttftSeconds": 0.001, "itlSeconds": 10}
     with Rig(tiny, targets=tight) as rig:
         gated = rig.add_router(fillGate={"target": 1})
-        answer = rig.ask(greedy(prompts, 8))
-        reference.assert_all_exact(prompts, [choice["token_ids"] for choice in answer.choices], 8)
+        for queue, length in ((12, 400), (64, 1000), (128, 2000)):
+            prompts = [prompt_of(length, seed) for seed in range(queue)]
+            answer = rig.ask(greedy(prompts, 8))
+            reference.assert_all_exact(prompts, [choice["token_ids"] for choice in answer.choices], 8)
+            if placements(rig, "gen", "gen") and placements(rig, "ctx", "gen"):
+                break
         assert placements(rig, "gen", "gen") and placements(rig, "ctx", "gen")
         rig.wait_whole()
         rig.wait_idle()

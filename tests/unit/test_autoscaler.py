@@ -64,6 +64,7 @@ def test_a_decision_says_why_and_the_status_has_predicted_beside_measured():
     assert scaling.start_seconds == pytest.approx(START_SECONDS, abs=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("rate", [1.5, 4])
 def test_a_steady_load_never_reverses_a_decision(rate, seed, repeats):

@@ -361,7 +361,7 @@ class BoundedPair(Pair):
 
 
 TestPair = Pair.TestCase
-TestBoundedPair = BoundedPair.TestCase
+TestBoundedPair = pytest.mark.slow(BoundedPair.TestCase)
 TestPair.settings = TestBoundedPair.settings = settings(max_examples=250, stateful_step_count=60)
 
 

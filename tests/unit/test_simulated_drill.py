@@ -10,6 +10,8 @@ from disagg_worker.scheduling.scheduler import Scheduler
 from disagg_worker.scheduling.sequence import Generation
 from tests.support.manifests import manifest
 
+pytestmark = pytest.mark.slow
+
 TARGETS = {"ttftSeconds": 0.6, "itlSeconds": 0.2}
 
 
