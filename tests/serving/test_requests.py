@@ -134,9 +134,24 @@ def test_an_unknown_route_or_request_has_an_error_in_openais_shape(served):
         ("GET", "/v1/models/other", None, "'other' is not served here. '"),
         ("POST", "/v1/chat/completions", b"Hello", 'like {"messages": '),
         ("POST", "/v1/chat/completions", {"messages": HELLO, "system": "a"}, "system is not supported."),
-        ("POST", "/v1/chat/completions", {"messages": HELLO, "logprobs": 5}, "logprobs: Input should be a valid boolean"),
-        ("POST", "/v1/chat/completions", {"messages": HELLO, "max_tokens": -1}, "max_tokens: Input should be greater than"),
-        ("POST", "/v1/completions", {"prompt": "a", "response_format": "json"}, "response_format: Input should be an object"),
+        (
+            "POST",
+            "/v1/chat/completions",
+            {"messages": HELLO, "logprobs": 5},
+            "logprobs: Input should be a valid boolean",
+        ),
+        (
+            "POST",
+            "/v1/chat/completions",
+            {"messages": HELLO, "max_tokens": -1},
+            "max_tokens: Input should be greater than",
+        ),
+        (
+            "POST",
+            "/v1/completions",
+            {"prompt": "a", "response_format": "json"},
+            "response_format: Input should be an object",
+        ),
         ("POST", "/v1/chat/completions/chat/completions", {}, "disagg has /v1/chat/completions"),
         (
             "POST",
