@@ -77,6 +77,29 @@ def test_bench_needs_nothing_but_openais_api():
     assert set(bodies[0]) == {"model", "messages", "max_tokens", "temperature", "stream", "stream_options"}
 
 
+def test_bench_waits_for_the_workers_of_a_router_that_comes_up_between_two_of_its_calls():
+    answers = {
+        "/status": {"ready": False, "problem": "No GEN serves.", "inFlight": 0, "workers": []},
+        "/v1/models": {"data": [{"id": "m"}]},
+    }
+    calls = []
+
+    class ComingUp(BaseHTTPRequestHandler):
+        def do_GET(self):
+            is_up = bool(calls)
+            calls.append(self.path)
+            self.send_response(200 if is_up else 503)
+            self.end_headers()
+            self.wfile.write(json.dumps(answers[self.path] if is_up else {}).encode())
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), ComingUp) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        run = disagg("bench", f"http://127.0.0.1:{server.server_port}", "--wait=1")
+        server.shutdown()
+    assert run.returncode == 1
+    assert "No GEN serves. With --wait" in run.stderr
+
+
 def test_status_and_wait_take_a_url(served):
     assert all(word in disagg("status", served.url).stdout for word in ("Ready", "tiny-ctx-0", "Leased"))
     assert len(json.loads(disagg("status", served.url, "--json").stdout)["router"]["workers"]) == 2

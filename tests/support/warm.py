@@ -30,6 +30,7 @@ from tests.support.processes import ROOT
 _READ_AFTER_IMPORTS = (
     "COLUMNS",
     "DISAGG_",
+    "HF_",
     "OTEL_",
     "PYTEST_",
     "TORCHINDUCTOR_",
@@ -189,6 +190,7 @@ def _supervise(connection):
     if not (pid := os.fork()):
         connection.close()
         _renumber(received, numbers)
+        importlib.reload(sys.modules["huggingface_hub.constants"])  # It reads the HF_ variables.
         return arguments
     for descriptor in received:
         os.close(descriptor)

@@ -50,6 +50,8 @@ async def gate_result(session: aiohttp.ClientSession, url: str) -> GateResult | 
 
 async def _probe(session: aiohttp.ClientSession, url: str, model: str | None) -> Server | str:
     """Returns the server's description if it is ready, and otherwise the reason that it is not."""
+    # The status is asked for last, or a router that comes up between the two calls would seem to have none.
+    found = await _ask_for_model(session, url, model)
     status = await fetch_status(session, url, RouterStatus, _ANSWER_SECONDS)
     if status and status.phase in ("Failed", "Succeeded"):
         fail(f"the deployment has {status.phase.lower()}. {status.problem or ''}", EXIT_FAILED)
@@ -59,17 +61,21 @@ async def _probe(session: aiohttp.ClientSession, url: str, model: str | None) ->
         status = await fetch_status(session, url, RouterStatus, _ANSWER_SECONDS)
     if status and status.phase != "Ready":
         return status.problem or "Not every worker serves yet."
+    if isinstance(found, str) or not status:
+        return found
+    gates = [worker.fill_gate for worker in status.workers if worker.fill_gate]
+    vocab_size = min((worker.model.vocab_size for worker in status.workers if worker.model), default=None)
+    return Server(found.model, vocab_size, sum(gate.target for gate in gates if gate.closed))
+
+
+async def _ask_for_model(session: aiohttp.ClientSession, url: str, model: str | None) -> Server | str:
+    """Returns what OpenAI's API alone tells of a server, or the reason that it tells nothing."""
     try:
         async with session.get(
             f"{url}/v1/models", timeout=aiohttp.ClientTimeout(_ANSWER_SECONDS)
         ) as response:
-            model = model or str((await anext(chunks(response)))["data"][0]["id"])
+            return Server(model or str((await anext(chunks(response)))["data"][0]["id"]))
     except (aiohttp.ClientError, OSError):
         return f"Nothing answers at {url}."
     except (Refusal, LookupError, TypeError) as error:
         return f"{url}/v1/models names no model ({error}), and neither does --model."
-    if not status:
-        return Server(model)
-    gates = [worker.fill_gate for worker in status.workers if worker.fill_gate]
-    vocab_size = min((worker.model.vocab_size for worker in status.workers if worker.model), default=None)
-    return Server(model, vocab_size, sum(gate.target for gate in gates if gate.closed))
