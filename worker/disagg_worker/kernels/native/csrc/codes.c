@@ -75,6 +75,7 @@ INLINE void multiply_directly(enum code code, int rows, const struct strip *stri
         const floats weights = multiply_add(value_of(code, packed[v], place), group.scales[v], group.offsets[v]);
         UNROLLED for (int row = 0; row < rows; row++)
           sums[row][v] = multiply_add(splat(left[row * p->left_stride + place]), weights, sums[row][v]);
+        if (rows == 1) sums[0][v] = in_register(sums[0][v]);
       }
     }
   }

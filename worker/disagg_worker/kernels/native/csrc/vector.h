@@ -103,6 +103,14 @@ INLINE floats multiply_add(floats a, floats b, floats c) {
 #endif
 }
 
+// Keeps a running sum off the stack where registers are few. There, each term would wait for the last one's store.
+INLINE floats in_register(floats sum) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  __asm__ volatile("" : "+x"(sum));
+#endif
+  return sum;
+}
+
 // A word holds a pair of bfloat16 numbers, each of which is the upper half of a float.
 INLINE floats first_of_pairs(words pairs) { return (floats)(pairs << 16); }
 INLINE floats second_of_pairs(words pairs) { return (floats)(pairs & 0xffff0000u); }
