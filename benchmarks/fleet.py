@@ -10,6 +10,7 @@ from tests.support.manifests import manifest
 from tests.support.processes import wait_until
 
 COUNT = 200
+CHILDREN_EACH = 10
 CHILDREN = "deployments,services,secrets,networkpolicies,poddisruptionbudgets"
 # Only the operator applies objects or writes this status, and it posts an Event only with a status.
 WRITES = re.compile(
@@ -21,10 +22,14 @@ def writes() -> int:
     return sum(map(int, WRITES.findall(kubectl("get", "--raw", "/metrics"))))
 
 
-def all_have(field: str, value: str) -> bool:
-    return (
-        kubectl("get", "disagg", f"--output=jsonpath={{.items[*].status.{field}}}").split() == [value] * COUNT
-    )
+def all_have(field: str, text: str) -> bool:
+    template = f'{{range .items[*]}}{{.status.{field}}}{{"\\n"}}{{end}}'
+    values = kubectl("get", "disagg", f"--output=jsonpath={template}").splitlines()
+    return sum(text in value for value in values) == COUNT
+
+
+def count_children() -> int:
+    return len(kubectl("get", CHILDREN, "--output=name").split())
 
 
 def main() -> None:
@@ -34,9 +39,10 @@ def main() -> None:
         began, documents = time.monotonic(), [manifest("m", f"m{number}") for number in range(COUNT)]
         kubectl("create", "-f-", stdin={"apiVersion": "v1", "kind": "List", "items": documents})
         wait_until(lambda: all_have("observedGeneration", "1"), 600, pause=2)
-        seconds, children = time.monotonic() - began, len(kubectl("get", CHILDREN, "--output=name").split())
+        wait_until(lambda: count_children() >= COUNT * CHILDREN_EACH, 600, pause=2)
+        seconds, children = time.monotonic() - began, count_children()
         print(f"{processor()}. {COUNT} statuses and {children} children in {seconds:.0f} s.", flush=True)
-        wait_until(lambda: all_have("conditions[0].reason", "PodNotStarted"), 900, pause=5)
+        wait_until(lambda: all_have("conditions[0].message", "exceeded quota"), 900, pause=5)
         before = writes()
         time.sleep(span := 2 * RESYNC_SECONDS + COUNT // 5)  # a whole round of resyncs, wherever it begins
         peak = re.findall(r"VmHWM:\s+(\d+)", kubectl("exec", *OPERATOR, "--", "cat", "/proc/1/status"))[0]
